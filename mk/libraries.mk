@@ -1,0 +1,34 @@
+# What each library uses, ours and outside. A library also gets what those use, and mk/layers.awk
+# fails the build on an include of anything else.
+
+lib/util.ldlibs := -luuid -lisal
+
+lib/env.uses := util
+lib/env.cflags := $(DPDK_CFLAGS)
+lib/env.ldlibs := $(DPDK_LIBS)
+
+lib/reactor.uses := env
+
+lib/rpc.uses := reactor
+lib/rpc.ldlibs := -ljansson
+
+lib/iobuf.uses := rpc
+
+lib/bdev.uses := iobuf
+lib/bdev.ldlibs := -lm
+
+lib/sock.uses := rpc
+lib/pdu.uses := sock
+lib/guest.uses := reactor
+
+lib/nvme.uses := pdu iobuf
+lib/nvmf.uses := bdev
+lib/scsi.uses := bdev
+lib/vhost.uses := bdev guest
+
+lib/app.uses := rpc
+
+# What every module of a group may use.
+module/bdev.uses := bdev
+module/nvmf.uses := nvmf
+module/vhost.uses := vhost

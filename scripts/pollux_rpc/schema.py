@@ -1,0 +1,184 @@
+"""Reads and checks the rpc.json files. docs/rpc-schema.md describes them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+ROOT = Path(__file__).resolve().parents[2]
+INTEGER_RANGES = {
+    "u8": (0, 2**8 - 1),
+    "u16": (0, 2**16 - 1),
+    "u32": (0, 2**32 - 1),
+    "u64": (0, 2**63 - 1),  # jansson's integers are signed
+    "i32": (-(2**31), 2**31 - 1),
+}
+VALUE_TYPES = {"string": str, "uuid": str, "enum": str, "bool": bool, "strings": list, "map": dict}
+FORM_TYPES = {
+    "toggle": {"bool"},
+    "clear": {"bool"},
+    "mib_to_blocks": {"u64"},
+    "spaces": {"strings"},
+    "nqn": {"string"},
+    "members": {"object"},
+    "none": {*INTEGER_RANGES, *VALUE_TYPES, "object"},
+}
+FILE_KEYS = "decode_error groups methods refused"
+METHOD_KEYS = (
+    "help params include state aliases result decode_error ignore_unknown waits remember handler "
+    "policy why"
+)
+PARAM_KEYS = (
+    "type help required default min max values zero_is_unset legacy save policy accept why "
+    "group params inline position flags old_flags off_flags form"
+)
+
+
+class SchemaError(Exception):
+    pass
+
+
+def require(condition: object, where: str, complaint: str) -> None:
+    if not condition:
+        raise SchemaError(f"{where}: {complaint}")
+
+
+def check_keys(raw: Json, known: str, where: str) -> None:
+    unknown = raw.keys() - known.split()
+    require(not unknown, where, f"unknown key {', '.join(sorted(unknown))}")
+
+
+def choice(raw: Json, key: str, choices: Sequence[Any], where: str) -> Any:
+    """The value of a key whose default is the first choice."""
+    value = raw.get(key, choices[0])
+    require(value in choices, where, f"{key} must be one of {json.dumps(choices)}")
+    return value
+
+
+class Param:
+    """`owner` is the method, group or object that declares it, and names its C types."""
+
+    def __init__(self, folder: Folder, owner: str, name: str, raw: Json) -> None:
+        where = f"{owner}.{name}"
+        check_keys(raw, PARAM_KEYS, where)
+        require("type" in raw and raw.get("help"), where, "needs a type and help")
+        self.owner, self.name = owner, name
+        self.type: str = choice(raw, "type", sorted(FORM_TYPES["none"]), where)
+        self.help: str = raw["help"]
+        self.required: bool = raw.get("required", False)
+        self.default: Any = raw.get("default")
+        lowest, highest = INTEGER_RANGES.get(self.type, INTEGER_RANGES["u64"])
+        self.min: int = max(raw.get("min", lowest), lowest)
+        self.max: int = min(raw.get("max", highest), highest)
+        self.is_bounded = (self.min, self.max) != (lowest, highest)
+        self.values: list[str] = raw.get("values", [])
+        self.zero_is_unset: bool = raw.get("zero_is_unset", self.min > 0 and not self.required)
+        self.legacy: list[str] = raw.get("legacy", [])
+        self.save: bool | str = choice(raw, "save", [True, False, "given"], where)
+        self.policy: str = choice(raw, "policy", ["implemented", "tuning", "refused"], where)
+        self.accept: list[Any] = raw.get("accept", [])
+        self.why: str = raw.get("why", "")
+        self.group: str = raw.get("group", "")
+        self.inline: bool = raw.get("inline", False)
+        self.position: int = raw.get("position", 0)
+        self.flags: list[str] = raw.get("flags", [])
+        self.old_flags: list[str] = raw.get("old_flags", [])
+        self.off_flags: list[str] = raw.get("off_flags", [])
+        self.form: str = choice(raw, "form", ["", *FORM_TYPES], where)
+        self.members: list[Param] = []
+        if self.type == "object":
+            self.members = folder.params(f"{owner}_{name}", [self.group] if self.group else [], raw)
+        self._check(where)
+
+    def _check(self, where: str) -> None:
+        require(self.type != "enum" or self.values, where, "an enum needs values")
+        require(self.type != "object" or self.members, where, "an object needs a group or params")
+        require(not self.form or self.type in FORM_TYPES[self.form], where, "wrong form for type")
+        if self.default is None:
+            return
+        require(self.type not in ("uuid", "map", "object"), where, "this type takes no default")
+        require(type(self.default) is VALUE_TYPES.get(self.type, int), where, "default's type")
+        require(self.type != "enum" or self.default in self.values, where, "default not in values")
+
+
+class Method:
+    def __init__(self, folder: Folder, name: str, raw: Json) -> None:
+        check_keys(raw, METHOD_KEYS, name)
+        require(raw.get("help"), name, "needs help")
+        self.name = name
+        self.help: str = raw["help"]
+        self.state: str = choice(raw, "state", ["runtime", "startup", "any"], name)
+        self.aliases: list[str] = raw.get("aliases", [])
+        self.result: str = raw.get("result", "")
+        self.decode_error: int = choice(raw, "decode_error", [-32602, -32603], name)
+        self.ignore_unknown: bool = raw.get("ignore_unknown", False)
+        self.waits: bool = raw.get("waits", False)
+        self.remember: str = raw.get("remember", "")
+        self.has_handler: bool = raw.get("handler", True)
+        self.params = folder.params(name, raw.get("include", []), raw)
+        require(self.params or not self.remember, name, "has no parameters to remember")
+
+
+class Folder:
+    """The schema of one folder. Methods are checked as they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.groups: dict[str, Json] = {}
+        self.raw_methods: dict[str, Json] = {}
+        self.refusals: list[Json] = []
+        for file in sorted(path.glob("rpc*.json")):
+            self._read(file)
+
+    def _read(self, file: Path) -> None:
+        try:
+            raw = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise SchemaError(f"{file}: {error}") from None
+        check_keys(raw, FILE_KEYS, str(file))
+        self.groups.update(raw.get("groups", {}))
+        self.refusals += raw.get("refused", [])
+        for name, method in raw.get("methods", {}).items():
+            self.raw_methods[name] = {"decode_error": raw.get("decode_error", -32602), **method}
+
+    def method(self, name: str) -> Method:
+        return Method(self, name, self.raw_methods[name])
+
+    def methods(self) -> list[Method]:
+        return [self.method(name) for name in self.raw_methods]
+
+    def refused(self) -> Iterator[tuple[str, list[str], str]]:
+        """Each refused method's name, aliases and reason."""
+        for refusal in self.refusals:
+            for name, aliases in refusal["methods"].items():
+                yield name, aliases, refusal["why"]
+
+    def params(self, owner: str, groups: list[str], parent: Json) -> list[Param]:
+        """The parent's own parameters, then those of the groups, which its own may amend."""
+        found = {name: (owner, raw) for name, raw in parent.get("params", {}).items()}
+        shared: Json = {}
+        for group in groups:
+            require(group in self.groups, owner, f"no group {group}")
+            for name, raw in self.groups[group].items():
+                shared[name] = (group, {**raw, **found.pop(name, (owner, {}))[1]})
+        require(not (found and parent.get("group")), owner, "cannot add members to a group")
+        return [
+            Param(self, declarer, name, inherit_policy(raw, parent))
+            for name, (declarer, raw) in {**found, **shared}.items()
+        ]
+
+
+def inherit_policy(raw: Json, parent: Json) -> Json:
+    if "policy" in raw and raw["policy"] != parent.get("policy"):
+        return raw
+    return {**{key: parent[key] for key in ("policy", "why") if key in parent}, **raw}
+
+
+def all_folders() -> list[Folder]:
+    patterns = ("lib/*/rpc*.json", "module/*/*/rpc*.json", "app/*/rpc*.json")
+    paths = {file.parent for pattern in patterns for file in ROOT.glob(pattern)}
+    return [Folder(path) for path in sorted(paths)]

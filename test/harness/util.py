@@ -1,0 +1,46 @@
+"""Small helpers: waiting, ports, and ending children with their parent."""
+
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# Put before a command, so that it cannot outlive a test run that is killed.
+DIE_WITH_PARENT = ("setpriv", "--pdeathsig", "KILL")
+
+UNAVAILABLE = "this machine lacks "
+
+T = TypeVar("T")
+
+
+def wait_for(condition: Callable[[], T], what: str = "a condition", timeout: float = 20) -> T:
+    """Calls `condition` until its result is true, and returns that result."""
+    deadline, pause = time.monotonic() + timeout, 0.002
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout:g} s for {what}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+    return result
+
+
+def free_port() -> int:
+    """Returns a loopback port that the kernel will give to no one else for a minute.
+
+    A connection is left in TIME_WAIT on it, which a listener with SO_REUSEADDR may ignore.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port: int = listener.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):
+            listener.accept()[0].close()
+    return port
+
+
+def unavailable(what: str) -> NoReturn:
+    """Skips a test for want of hardware or a privilege: the one skip that --no-skips allows."""
+    import pytest  # The benchmarks use this package without pytest.
+
+    pytest.skip(UNAVAILABLE + what)

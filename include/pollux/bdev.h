@@ -42,6 +42,7 @@ enum plx_io_status {
 	PLX_IO_GONE,	   /* the device is being removed */
 	PLX_IO_NVME_ERROR, /* `nvme_status` has it */
 	PLX_IO_FULL,	   /* from a driver to the layer only: park it and try again */
+	PLX_IO_BOUNCE,	   /* likewise: send the data again, in DMA memory */
 };
 
 #define PLX_IO_SCRATCH_BYTES 128
@@ -127,6 +128,13 @@ void plx_bdev_channel_close(struct plx_bdev_channel *channel);
 
 /* Yields. Ends or awaits all the I/O of the device, then resets it; new I/O waits meanwhile. */
 int plx_bdev_reset(struct plx_bdev_handle *handle, struct plx_error *error);
+
+/* Yields. Runs one I/O, for which it sets `done`, on the channel's reactor. */
+enum plx_io_status plx_bdev_submit_and_wait(struct plx_bdev_channel *channel,
+					    struct plx_bdev_io *io);
+
+/* A lower-case word, such as "out_of_range". Any thread may ask. */
+const char *plx_io_status_name(enum plx_io_status status);
 
 /* ---- On the channel's reactor ---- */
 

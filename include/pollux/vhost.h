@@ -1,0 +1,186 @@
+/*
+ * The vhost-user back end, as a device type (virtio-blk, virtio-scsi) sees it.
+ *
+ * A controller is a socket. Each front end that connects is a session, whose queues start and stop
+ * singly, each on one reactor. The library allocates all four kinds of object, at the sizes that
+ * the type asks for and zeroed: a type's own struct begins with the library's.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <pollux/reactor_task.h>
+#include <string.h>
+
+#define PLX_VHOST_MAX_QUEUES 256
+/* The most requests in one call of `handle`. */
+#define PLX_VHOST_BATCH 32
+/* The most buffers in one request, after those that span memory regions have been cut. */
+#define PLX_VHOST_MAX_SEGMENTS 4096
+#define PLX_VHOST_CONFIG_BYTES 256
+
+struct plx_vhost_type;
+
+/* A type may read the fields of these three, and changes none unless told so. */
+struct plx_vhost_controller {
+	const struct plx_vhost_type *type;
+	const char *name;
+	struct plx_cpuset cores;
+	/* The started queues of all its sessions; constant while the controller is locked. */
+	struct plx_list queues;
+};
+
+struct plx_vhost_session {
+	struct plx_vhost_controller *controller;
+	uint64_t features; /* negotiated; the type's own do not change while a queue is started */
+};
+
+struct plx_vhost_queue {
+	struct plx_vhost_session *session;
+	struct plx_reactor *reactor;
+	struct plx_list link; /* in the controller's `queues` */
+	unsigned index;
+	/* `start_queue` may set it, for a queue of empty buffers: see plx_vhost_queue_demand(). */
+	bool is_on_demand;
+
+	/* The library's own. */
+	uint32_t completed_count;
+	struct plx_vhost_request **completed;
+	struct plx_flush flush;
+};
+
+/* One descriptor chain. The type's part is zeroed only before its first use. */
+struct plx_vhost_request {
+	struct plx_vhost_queue *queue;
+	/* What the driver wrote, and what we may write. No element is empty. Either may have none. */
+	struct iovec *out, *in;
+	uint32_t out_count, in_count;
+	uint32_t out_bytes, in_bytes;
+
+	/* The library's own. */
+	uint32_t written_bytes;
+	uint16_t id, descriptor_count, record, room;
+	struct iovec *vector;
+	struct iovec small_vector[4];
+};
+
+struct plx_vhost_type {
+	const char *name; /* its key in `backend_specific` */
+	size_t controller_bytes, session_bytes, queue_bytes, request_bytes;
+
+	/* ---- In a control task. These must not yield. ---- */
+
+	/* The device's feature bits; the library adds those of the rings and the protocol. */
+	uint64_t (*features)(struct plx_vhost_controller *controller);
+	/* Optional. Fills in the configuration space, which is zeroed and read-only. */
+	void (*read_config)(struct plx_vhost_controller *controller,
+			    uint8_t config[PLX_VHOST_CONFIG_BYTES]);
+	/* The value under `name` in `backend_specific`. */
+	json_t *(*describe)(struct plx_vhost_controller *controller);
+	/* Appends the calls that make it again. The library follows with its coalescing. */
+	void (*save)(struct plx_vhost_controller *controller, json_t *calls);
+
+	/* ---- In a control task, with the controller locked. These may yield. ---- */
+
+	/* All three are optional, and are called while the session has no started queue. */
+	void (*open_session)(struct plx_vhost_session *session);
+	void (*reset_session)(struct plx_vhost_session *session); /* the driver reset the device */
+	void (*close_session)(struct plx_vhost_session *session);
+	/*
+	 * Before the queue's first request, and after its last has completed. Queues also stop and
+	 * start when the VM pauses and when memory is taken from it: a stop is no reset.
+	 */
+	int (*start_queue)(struct plx_vhost_queue *queue, struct plx_error *error);
+	void (*stop_queue)(struct plx_vhost_queue *queue);
+	/* Releases what the type holds, when no session is left. */
+	void (*destroy)(struct plx_vhost_controller *controller);
+
+	/* ---- On the queue's reactor. Every request must be completed, now or later. ---- */
+
+	/* The first and last buffers of each request have been prefetched. */
+	void (*handle)(struct plx_vhost_queue *queue, struct plx_vhost_request **requests,
+		       unsigned count);
+	/*
+	 * For a request that names memory which the guest does not have. Touch its buffers only with
+	 * plx_vhost_put(), to say that it failed.
+	 */
+	void (*reject)(struct plx_vhost_request *request);
+};
+
+/* ---- Controllers, in a control task ---- */
+
+/*
+ * Neither yields. A new controller is locked and has no socket yet; `cpumask` may be NULL. Fails
+ * with -EEXIST, -EINVAL or -ENAMETOOLONG. Listening twice gives -EALREADY.
+ */
+int plx_vhost_controller_create(const struct plx_vhost_type *type, const char *name,
+				const char *cpumask, struct plx_vhost_controller **controller,
+				struct plx_error *error);
+int plx_vhost_controller_listen(struct plx_vhost_controller *controller, struct plx_error *error);
+bool plx_vhost_controller_is_listening(const struct plx_vhost_controller *controller);
+/* Yields. Undoes the creation of a controller that is still locked and never listened. */
+void plx_vhost_controller_discard(struct plx_vhost_controller *controller);
+
+/*
+ * The lock keeps a controller, its sessions and its set of started queues as they are across
+ * yields. Both ways to take it yield. `acquire` finds by name or socket path, and fails with
+ * -ENODEV, or with -EINVAL for another type (NULL takes any). `lock` returns false if the
+ * controller was destroyed meanwhile: do not touch it then.
+ */
+int plx_vhost_controller_acquire(const struct plx_vhost_type *type, const char *name,
+				 struct plx_vhost_controller **controller, struct plx_error *error);
+bool plx_vhost_controller_lock(struct plx_vhost_controller *controller);
+void plx_vhost_controller_unlock(struct plx_vhost_controller *controller);
+
+/* Tells every front end to read the configuration space again. It does not yield. */
+void plx_vhost_controller_config_changed(struct plx_vhost_controller *controller);
+/* How many requests are with the type. It does not yield. */
+unsigned plx_vhost_queue_in_flight(struct plx_vhost_queue *queue);
+
+/* For a type's component: saves all its controllers, or disconnects and destroys them (yields). */
+void plx_vhost_save(const struct plx_vhost_type *type, json_t *calls);
+void plx_vhost_shut_down(const struct plx_vhost_type *type);
+
+/* ---- On the queue's reactor ---- */
+
+/*
+ * Sets how many more requests of an on-demand queue `handle` is to get, as soon as the driver has
+ * offered them; 0 at each start. After a crash it may also get some that it did not ask for.
+ */
+void plx_vhost_queue_demand(struct plx_vhost_queue *queue, unsigned count);
+
+/* `written_bytes` is how much of `in` the driver may rely on. The request is no longer yours. */
+static inline void plx_vhost_complete(struct plx_vhost_request *request, uint32_t written_bytes)
+{
+	struct plx_vhost_queue *queue = request->queue;
+
+	request->written_bytes = written_bytes;
+	queue->completed[queue->completed_count++] = request;
+	plx_flush_request(&queue->flush);
+}
+
+bool plx_vhost_pull_pieces(struct plx_vhost_request *request, void *header, uint32_t bytes);
+
+/* Copies a header from the front of `out` and removes it. False if `out` is too short. */
+static inline bool plx_vhost_pull(struct plx_vhost_request *request, void *header, uint32_t bytes)
+{
+	if (plx_unlikely(!request->out_count || request->out->iov_len != bytes))
+		return plx_vhost_pull_pieces(request, header, bytes);
+	memcpy(header, request->out->iov_base, bytes);
+	/* The guest may change its copy at any time, so the compiler must never read that again. */
+	__asm__("" : "+m"(*(char(*)[])header));
+	request->out++;
+	request->out_count--;
+	request->out_bytes -= bytes;
+	return true;
+}
+
+/*
+ * Makes an element of `in` begin at `offset` (at most `in_bytes`), cutting one in two if need be,
+ * and returns its index. Once a request; `in` and `out` stay where they are. Change `in` in no
+ * other way: it says which pages to log for a migration.
+ */
+uint32_t plx_vhost_cut(struct plx_vhost_request *request, uint32_t offset);
+
+/* Copies into `in` at `offset`, leaving out what does not fit or is not guest memory. */
+void plx_vhost_put(struct plx_vhost_request *request, uint32_t offset, const void *from,
+		   uint32_t bytes);

@@ -9,12 +9,15 @@
 
 /* Zeroed options are the defaults. */
 struct plx_env_options {
-	uint64_t memory_mib; /* DMA memory to reserve; 0 takes it as needed */
+	uint64_t memory_mib; /* what plx_dma_capacity_bytes() may be; 0 for the default */
 	bool no_huge;	     /* ordinary pages, even where there are huge ones */
 	const char *huge_dir;
 };
 
-/* Once a process. Uses huge pages when enough are free; otherwise says so and carries on. */
+/*
+ * Once a process, before any other use of this library or of reactors. Uses huge pages when enough
+ * are free; otherwise says so and carries on.
+ */
 int plx_env_init(const struct plx_env_options *options, struct plx_error *error);
 bool plx_env_has_huge_pages(void);
 int plx_numa_node_of_cpu(unsigned cpu);
@@ -33,6 +36,8 @@ uint64_t plx_ticks_to_ns(uint64_t ticks);
 
 /* ---- DMA memory, already registered. These take a lock: keep them off the data path. ---- */
 
+/* How much there is to plan with. Huge pages are taken only as they are needed. */
+uint64_t plx_dma_capacity_bytes(void);
 /* The contents are undefined; NULL when there is no room. `numa_node` is a preference. */
 void *plx_dma_alloc(size_t bytes, size_t align, int numa_node);
 void *plx_dma_zalloc(size_t bytes, size_t align, int numa_node);
@@ -49,7 +54,7 @@ struct plx_mem_region {
 /*
  * Regions are page-aligned and do not overlap. Both calls may block (an IOMMU pins the pages), so
  * make them between plx_control_unlock() and plx_control_lock(). Unregister only after the last
- * I/O to the region has ended. Returns 0 or -ENOMEM.
+ * I/O to the region has ended. Returns 0, -EEXIST or -ENOMEM.
  */
 int plx_mem_register(const struct plx_mem_region *region);
 void plx_mem_unregister(const struct plx_mem_region *region);

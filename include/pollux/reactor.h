@@ -92,15 +92,15 @@ struct plx_poller {
 	/* The reactor's own. */
 	const struct plx_poller_ops *ops;
 	struct plx_list link;
-	uint64_t id, last_work, run_count, busy_count;
+	uint64_t id, idle_since, run_count, busy_count;
 	uint32_t idle_polls;
 	bool is_parked;
 };
 
 void plx_poller_start(struct plx_poller *poller, const struct plx_poller_ops *ops, int fd);
 /*
- * Harmless on a poller that is zeroed or stopped. Any poller may be stopped from any callback;
- * free it once its own `poll` has returned. Stop it before closing its descriptor.
+ * Harmless on a poller that is zeroed or stopped, and allowed in any `poll`, timer, flush or
+ * message. It does not disarm. Stop a poller before closing its descriptor.
  */
 void plx_poller_stop(struct plx_poller *poller);
 void plx_poller_unpark(struct plx_poller *poller);

@@ -1,0 +1,54 @@
+/* What the files of the reactor library share. */
+#pragma once
+
+#include <pollux/reactor_task.h>
+
+#include <pthread.h>
+#include <sched.h>
+
+struct plx_reactor {
+	/* Its own thread's. */
+	struct plx_list active, parked, flushes;
+	struct plx_list *next_active; /* where the walk over `active` goes on */
+	struct plx_poller *polling;   /* cleared if that poller stops meanwhile */
+	struct plx_timer *timers;     /* the root of a pairing heap */
+	uint64_t idle_window_ticks, next_poller_id;
+	unsigned parked_descriptors;
+	bool is_stopping;
+	struct plx_reactor_stats stats;
+
+	/* Constant while it runs. */
+	int epoll_fd, wake_fd, numa_node;
+	unsigned index, core;
+	pthread_t thread;
+
+	/* Other threads write these. */
+	_Alignas(PLX_CACHE_LINE) struct plx_message *_Atomic inbox; /* newest first */
+	_Atomic bool is_asleep;
+	unsigned queue_count; /* under the control lock */
+};
+
+/* loop.c */
+void *reactor_run(void *reactor);
+
+/* poller.c: both return whether there was work. */
+bool reactor_poll(struct plx_reactor *reactor);
+bool reactor_unpark_ready(struct plx_reactor *reactor, int timeout_ms);
+
+/* timer.c */
+bool reactor_fire_timers(struct plx_reactor *reactor);
+
+/* thread.c: a thread that takes no asynchronous signal. Returns 0 or a negative errno. */
+int reactor_thread_create(pthread_t *thread, const char *name, const cpu_set_t *cpus,
+			  void *(*run)(void *), void *arg);
+
+/* task.c */
+int reactor_tasks_start(const cpu_set_t *cpus);
+/* Queues a task behind those that wait for the control lock, which the caller holds. */
+void reactor_task_enqueue(struct plx_task *task);
+
+/* wait.c: plx_event_wait() for a caller that keeps whatever lock it has. */
+int reactor_event_block(struct plx_event *event, uint64_t timeout_ms);
+
+/* watch.c */
+int reactor_watches_start(const cpu_set_t *cpus);

@@ -1,0 +1,135 @@
+/* A reactor's loop: its passes, its messages and flushes, and its sleep. */
+#include "internal.h"
+
+#include <poll.h>
+#include <stdatomic.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+enum {
+	/* How long a parked poller may wait to be noticed while others keep the reactor awake. */
+	PARKED_CHECK_US = 25,
+	/* A timer that is nearer than this is not worth going to sleep for. */
+	MIN_SLEEP_NS = 10000,
+	TIMER_SLACK_NS = 1000,
+	MAX_SLEEP_MS = 60000,
+};
+
+__thread struct plx_reactor_local plx_reactor_local;
+
+void plx_flush_enqueue(struct plx_flush *flush)
+{
+	plx_list_append(&plx_reactor_current()->flushes, &flush->link);
+}
+
+static void run_flushes(struct plx_reactor *reactor)
+{
+	for (struct plx_flush *flush;
+	     (flush = plx_list_pop(&reactor->flushes, struct plx_flush, link));)
+		flush->run(flush);
+}
+
+void plx_reactor_send(struct plx_reactor *reactor, struct plx_message *message)
+{
+	message->next = atomic_load_explicit(&reactor->inbox, memory_order_relaxed);
+	while (!atomic_compare_exchange_weak(&reactor->inbox, &message->next, message))
+		;
+	/* Pairs with go_to_sleep(): either it sees the message, or this sees it asleep. */
+	if (atomic_load(&reactor->is_asleep) && atomic_exchange(&reactor->is_asleep, false))
+		eventfd_write(reactor->wake_fd, 1);
+}
+
+static bool run_messages(struct plx_reactor *reactor)
+{
+	struct plx_message *oldest = NULL, *next;
+
+	if (plx_likely(!atomic_load_explicit(&reactor->inbox, memory_order_relaxed)))
+		return false;
+	for (struct plx_message *message = atomic_exchange(&reactor->inbox, NULL); message;
+	     message = next) {
+		next = message->next;
+		message->next = oldest;
+		oldest = message;
+	}
+	for (; oldest; oldest = next) {
+		next = oldest->next;
+		oldest->run(oldest);
+		run_flushes(reactor);
+	}
+	return true;
+}
+
+static uint64_t ns_to_next_timer(const struct plx_reactor *reactor, uint64_t now)
+{
+	if (!reactor->timers)
+		return UINT64_MAX;
+	return reactor->timers->deadline > now ? plx_ticks_to_ns(reactor->timers->deadline - now)
+					       : 0;
+}
+
+static void wait_for_events(struct plx_reactor *reactor, uint64_t ns)
+{
+	/* epoll counts in milliseconds: wake early, and sleep through the rest on the next pass. */
+	if (ns >= 2000000) {
+		reactor_unpark_ready(reactor, (int)plx_min(ns / 1000000 - 1, MAX_SLEEP_MS));
+		return;
+	}
+	struct pollfd set = { .fd = reactor->epoll_fd, .events = POLLIN };
+	if (ppoll(&set, 1, &(struct timespec){ .tv_nsec = (long)ns }, NULL) > 0)
+		reactor_unpark_ready(reactor, 0);
+}
+
+static void go_to_sleep(struct plx_reactor *reactor)
+{
+	uint64_t began = plx_ticks(), ns = ns_to_next_timer(reactor, began);
+
+	if (ns < MIN_SLEEP_NS)
+		return;
+	/* Pairs with plx_reactor_send(). */
+	atomic_store(&reactor->is_asleep, true);
+	if (!atomic_load(&reactor->inbox))
+		wait_for_events(reactor, ns);
+	atomic_store_explicit(&reactor->is_asleep, false, memory_order_relaxed);
+	reactor->stats.sleep_count++;
+	reactor->stats.sleep_ticks += plx_ticks() - began;
+}
+
+void *reactor_run(void *arg)
+{
+	struct plx_reactor *reactor = arg;
+	uint64_t check_ticks = plx_ticks_from_us(PARKED_CHECK_US), next_check = 0;
+
+	prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
+	reactor->stats.thread_id = gettid();
+	plx_reactor_local = (struct plx_reactor_local){ reactor, plx_ticks(), reactor->index };
+	while (!reactor->is_stopping) {
+		uint64_t now = plx_now();
+		bool worked = run_messages(reactor);
+
+		if (reactor->timers && reactor->timers->deadline <= now)
+			worked |= reactor_fire_timers(reactor);
+		if (now >= next_check && reactor->parked_descriptors) {
+			worked |= reactor_unpark_ready(reactor, 0);
+			next_check = now + check_ticks;
+		}
+		worked |= reactor_poll(reactor);
+		run_flushes(reactor);
+
+		bool may_sleep = !worked && plx_list_is_empty(&reactor->active);
+		if (may_sleep)
+			go_to_sleep(reactor);
+		/* Never backwards, though the thread may move between CPUs whose clocks differ. */
+		plx_reactor_local.now = plx_max(plx_ticks(), now);
+		*(worked ? &reactor->stats.busy_ticks : &reactor->stats.idle_ticks) +=
+			plx_now() - now;
+		if (may_sleep && !plx_list_is_empty(&reactor->active))
+			next_check = plx_now() + check_ticks;
+	}
+	return NULL;
+}
+
+void plx_reactor_get_stats(struct plx_reactor_stats *stats)
+{
+	*stats = plx_reactor_current()->stats;
+}

@@ -1,0 +1,131 @@
+#!/usr/bin/env bash
+# Installs whatever is missing on Debian 12. Run it as yourself: it uses sudo for apt alone.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/common.sh
+
+usage() {
+	cat <<-END
+		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--all] [--without-fio]
+
+		Installs what the build needs, and fetches the fio headers for the plugin.
+		  --test         also what the unit and integration tests and the benchmarks need
+		  --guest        also QEMU, a kernel and the programs that the guest tests run
+		  --lint         also the linters
+		  --all          all of these
+		  --without-fio  no fio headers
+
+		What is not a Debian package goes into $cache.
+	END
+}
+
+build_packages=(build-essential pkg-config python3 libdpdk-dev libaio-dev liburing-dev uuid-dev
+	libjansson-dev libisal-dev)
+test_packages=(libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
+	qemu-utils)
+guest_packages=(qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
+	e2fsprogs iproute2)
+lint_packages=(clang-format clang-tidy shellcheck libcunit1-dev python3-venv)
+
+packages=("${build_packages[@]}")
+want_python='' want_guest='' want_fio=y
+for option; do
+	case $option in
+	-h | --help) usage && exit ;;
+	--test | --all) packages+=("${test_packages[@]}") want_python=y ;;&
+	--guest | --all) packages+=("${guest_packages[@]}") want_guest=y ;;&
+	--lint | --all) packages+=("${lint_packages[@]}") want_python=y ;;&
+	--without-fio) want_fio= ;;
+	--test | --guest | --lint | --all) ;;
+	*) die "unknown option $option; see --help" ;;
+	esac
+done
+
+as_root() {
+	if ((EUID == 0)); then
+		"$@"
+	elif command -v sudo >/dev/null; then
+		sudo "$@"
+	else
+		die "run this as root, or install sudo: $*"
+	fi
+}
+
+update_lists() {
+	[[ ${lists_updated:-} ]] || as_root apt-get update -qq
+	lists_updated=y
+}
+
+install_packages() {
+	local name missing=()
+	for name in "${packages[@]}"; do
+		[[ $(dpkg-query -Wf '${db:Status-Status}' "$name" 2>/dev/null) == installed ]] ||
+			missing+=("$name")
+	done
+	((${#missing[@]})) || return 0
+	say "installing ${missing[*]}"
+	update_lists
+	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+		-o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "${missing[@]}" >/dev/null
+}
+
+# Prints a deb-src line for each of the machine's sources of its own Debian release.
+source_lines() {
+	# shellcheck disable=SC2016  # apt expands the fields
+	apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE) $(COMPONENT)' |
+		awk -v release="$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" \
+			'$2 == release && $3 == "main" { print "deb-src", $0 }' | sort -u
+}
+
+# No package has fio's headers. A private list of sources leaves the machine's own alone.
+fetch_fio_headers() {
+	[[ -f $cache/fio/config-host.h ]] && return
+	say "fetching fio's source into $cache/fio"
+	local work=$cache/fio.partial
+	rm -rf "$work" "$cache/fio"
+	mkdir -p "$work/lists/partial"
+	source_lines >"$work/sources.list"
+	[[ -s $work/sources.list ]] || die "apt has no Debian source for fio; use --without-fio"
+	local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+		-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
+	"${apt[@]}" update
+	(cd "$work" && "${apt[@]}" source --download-only fio >/dev/null)
+	dpkg-source -q --no-check -x "$work"/fio_*.dsc "$work/source" >/dev/null
+	(cd "$work/source" && ./configure --disable-native >/dev/null)
+	mv "$work/source" "$cache/fio"
+	rm -rf "$work"
+}
+
+install_python_tools() {
+	cmp -s test/requirements.txt "$venv/requirements.txt" && return
+	say "installing the Python tools into $venv"
+	/usr/bin/python3 -m venv "$venv"
+	"$venv/bin/pip" install --quiet --disable-pip-version-check -r test/requirements.txt
+	cp test/requirements.txt "$venv"
+}
+
+fetch_guest_programs() {
+	[[ -d $cache/guest-kernel/default && -d $cache/debian13/wrappers ]] && return
+	update_lists
+	test/tools/guest --download
+	say "unpacking Debian 13's QEMU into $cache"
+	test/tools/newer qemu-system-x86_64 >/dev/null
+}
+
+command -v apt-get >/dev/null || die "this needs apt. Install the likes of: ${packages[*]}"
+mkdir -p "$cache"
+exec 3>"$cache/pkgdep.lock"
+flock 3
+install_packages
+
+# These wait mostly on the network, so they run side by side.
+steps=(${want_fio:+fetch_fio_headers} ${want_python:+install_python_tools})
+pids=()
+for step in "${steps[@]}"; do
+	"$step" &
+	pids+=($!)
+done
+[[ $want_guest ]] && fetch_guest_programs
+for pid in "${pids[@]}"; do
+	wait "$pid"
+done

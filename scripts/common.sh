@@ -12,3 +12,10 @@ die() {
 	say "$@" >&2
 	exit 1
 }
+
+# build_in FOLDER TARGET...: a folder that is configured already keeps its options.
+build_in() {
+	[[ -f $1/config.mk ]] || ./configure --build-dir="$1" >/dev/null
+	say "building in $1"
+	make -s -j "$(nproc)" BUILD="$1" "${@:2}" >/dev/null
+}

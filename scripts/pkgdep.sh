@@ -56,17 +56,28 @@ update_lists() {
 	lists_updated=y
 }
 
+# lock NAME: runs of this script take turns at one step, and may be at different steps at once.
+lock() {
+	exec 3>"$cache/$1.lock"
+	flock 3
+}
+
+find_missing_packages() {
+	# shellcheck disable=SC2016  # dpkg expands the fields
+	mapfile -t missing < <(printf '%s\n' "${packages[@]}" | sort -u |
+		grep -vxFf <(dpkg-query -Wf '${Package} ${db:Status-Status}\n' | sed -n 's/ installed$//p'))
+	((${#missing[@]}))
+}
+
 install_packages() {
-	local name missing=()
-	for name in "${packages[@]}"; do
-		[[ $(dpkg-query -Wf '${db:Status-Status}' "$name" 2>/dev/null) == installed ]] ||
-			missing+=("$name")
-	done
-	((${#missing[@]})) || return 0
+	find_missing_packages || return 0
+	lock apt
+	find_missing_packages || return 0
 	say "installing ${missing[*]}"
 	update_lists
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
 		-o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "${missing[@]}" >/dev/null
+	flock -u 3
 }
 
 # Prints a deb-src line for each of the machine's sources of its own Debian release.
@@ -79,12 +90,14 @@ source_lines() {
 
 # No package has fio's headers. A private list of sources leaves the machine's own alone.
 fetch_fio_headers() {
+	lock fio
 	[[ -f $cache/fio/config-host.h ]] && return
 	say "fetching fio's source into $cache/fio"
 	local work=$cache/fio.partial
 	rm -rf "$work" "$cache/fio"
 	mkdir -p "$work/lists/partial"
 	source_lines >"$work/sources.list"
+	[[ -s $work/sources.list ]] || { update_lists && source_lines >"$work/sources.list"; }
 	[[ -s $work/sources.list ]] || die "apt has no Debian source for fio; use --without-fio"
 	local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
 		-o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
@@ -97,6 +110,7 @@ fetch_fio_headers() {
 }
 
 install_python_tools() {
+	lock venv
 	cmp -s test/requirements.txt "$venv/requirements.txt" && return
 	say "installing the Python tools into $venv"
 	/usr/bin/python3 -m venv "$venv"
@@ -105,6 +119,7 @@ install_python_tools() {
 }
 
 fetch_guest_programs() {
+	lock guest
 	[[ -d $cache/guest-kernel/default && -d $cache/debian13/wrappers ]] && return
 	update_lists
 	test/tools/guest --download
@@ -114,8 +129,6 @@ fetch_guest_programs() {
 
 command -v apt-get >/dev/null || die "this needs apt. Install the likes of: ${packages[*]}"
 mkdir -p "$cache"
-exec 3>"$cache/pkgdep.lock"
-flock 3
 install_packages
 
 # These wait mostly on the network, so they run side by side.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.rpc import RpcClient
-from harness.util import DIE_WITH_PARENT, free_port, wait_for
+from harness.util import DIE_WITH_PARENT, SANITIZER_ENV, free_port, wait_for
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING): \w+Sanitizer|runtime error:")
 
@@ -38,7 +38,7 @@ class Daemon(RpcClient):
         self.log_path = self.dir / "log"
         self.argv = [*DIE_WITH_PARENT, *prefix, program, "-r", self.socket_path]
         self.argv += ["--disable-cpumask-locks", *([] if huge else ["--no-huge"]), *args]
-        self.env = {"UBSAN_OPTIONS": "print_stacktrace=1", **os.environ, **(env or {})}
+        self.env = {**SANITIZER_ENV, **(env or {})}
         self._process: subprocess.Popen[bytes] | None = None
         self._end_expected = True
 

@@ -1,5 +1,6 @@
 """Small helpers: waiting, ports, and ending children with their parent."""
 
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # Put before a command, so that it cannot outlive a test run that is killed.
 DIE_WITH_PARENT = ("setpriv", "--pdeathsig", "KILL")
+
+SANITIZER_ENV = {"UBSAN_OPTIONS": "print_stacktrace=1", **os.environ}
 
 UNAVAILABLE = "this machine lacks "
 

@@ -32,6 +32,14 @@ static inline uint64_t unit_random(uint64_t *seed)
 	return *seed;
 }
 
+/* A count that is small by default, and large under scripts/test.sh --full. */
+static inline uint64_t unit_size(uint64_t small, uint64_t full)
+{
+	const char *is_full = getenv("POLLUX_TEST_FULL");
+
+	return is_full && *is_full == '1' ? full : small;
+}
+
 static inline int unit_run(const char *name)
 {
 	CU_SuiteInfo suites[] = { { .pName = name, .pTests = unit_cases }, CU_SUITE_INFO_NULL };

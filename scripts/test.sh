@@ -1,0 +1,106 @@
+#!/usr/bin/env bash
+# Installs what the tests need, builds, and runs them. docs/testing.md describes the suites.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/common.sh
+
+usage() {
+	cat <<-END
+		usage: scripts/test.sh [--full] [-j JOBS] [SUITE]... [-- PYTEST_OPTION...]
+
+		Runs these suites, or all of them:
+		  unit         the libraries, through their headers
+		  integration  the daemons and tools, as processes
+		  examples     the programs and the configuration in examples/
+		  guest        Linux's drivers and tools against Pollux, under QEMU
+		  sanitize     the first three again under ASan and UBSan; with --full, the guests too
+
+		  --full       the long tests too, and every test at its full size
+		  -j JOBS      how many test files run at once (one a core, up to 4)
+
+		It builds in \$BUILD (build), configured with the defaults if need be, and in
+		\$BUILD/sanitize. With CI=true, a test that skips fails, unless the machine cannot run it.
+	END
+}
+
+declare -A wanted=()
+full='' jobs=$(($(nproc) < 4 ? $(nproc) : 4))
+while (($#)); do
+	case $1 in
+	-h | --help) usage && exit ;;
+	--full) full=y ;;
+	-j)
+		[[ ${2:-} =~ ^[1-9][0-9]*$ ]] || die "-j needs a number above 0"
+		jobs=$2 && shift
+		;;
+	unit | integration | examples | guest | sanitize) wanted[$1]=y ;;
+	--) shift && break ;;
+	*) die "unknown option or suite $1; see --help" ;;
+	esac
+	shift
+done
+((${#wanted[@]})) || wanted=([unit]=y [integration]=y [examples]=y [guest]=y [sanitize]=y)
+
+build=${BUILD:-build}
+reports=$build/reports
+pytest_options=(-q --numprocesses=$((jobs > 1 ? jobs : 0)) --dist=loadfile --no-loadscope-reorder
+	-o faulthandler_exit_on_timeout=true)
+if [[ $full ]]; then
+	pytest_options+=(--full -o faulthandler_timeout=7200)
+else
+	pytest_options+=(-o faulthandler_timeout=600)
+fi
+[[ ${CI:-} == true ]] && pytest_options+=(--no-skips --durations=15)
+pytest_options+=("$@")
+
+# Guests come first, as they take longest.
+plain_suites=() sanitized_suites=()
+for suite in guest integration unit examples; do
+	[[ -d test/$suite ]] || continue
+	[[ ${wanted[$suite]:-} ]] && plain_suites+=("test/$suite")
+	[[ ${wanted[sanitize]:-} && ($suite != guest || $full) ]] && sanitized_suites+=("test/$suite")
+done
+
+# run_pass NAME FOLDER SUITE...
+run_pass() {
+	say "testing $2: ${*:3}"
+	"$venv/bin/pytest" --build="$2" --junit-xml="$reports/$1.xml" "${pytest_options[@]}" "${@:3}" ||
+		status=1
+}
+
+print_totals() {
+	python3 - "$reports" <<-'END'
+		import collections, pathlib, sys
+		from xml.etree import ElementTree
+		totals = collections.Counter()
+		for report in pathlib.Path(sys.argv[1]).glob("*.xml"):
+		    for case in ElementTree.parse(report).iter("testcase"):
+		        tags = {child.tag for child in case}
+		        failed = tags & {"failure", "error"}
+		        totals["failed" if failed else "skipped" if "skipped" in tags else "passed"] += 1
+		skipped = f", {totals['skipped']} skipped" if totals["skipped"] else ""
+		print(f"{totals['passed']} passed, {totals['failed']} failed{skipped}")
+	END
+}
+
+scripts/pkgdep.sh --test
+# What the guests need downloads while the compiler works.
+downloads=''
+if [[ "${plain_suites[*]} ${sanitized_suites[*]}" == *test/guest* ]]; then
+	scripts/pkgdep.sh --guest &
+	downloads=$!
+fi
+((${#plain_suites[@]})) && build_in "$build" all test-programs
+if ((${#sanitized_suites[@]})); then
+	./configure --build-dir="$build/sanitize" --enable-asan --enable-ubsan >/dev/null
+	build_in "$build/sanitize" all test-programs
+fi
+[[ $downloads ]] && wait "$downloads"
+
+status=0
+rm -rf "$reports"
+((${#plain_suites[@]})) && run_pass plain "$build" "${plain_suites[@]}"
+((${#sanitized_suites[@]})) && run_pass sanitize "$build/sanitize" "${sanitized_suites[@]}"
+say "finished in $SECONDS s"
+print_totals
+exit $status

@@ -1,0 +1,1 @@
+module/nvmf/tcp.uses := pdu

@@ -1,0 +1,106 @@
+/* Listening, and turning each new connection into a queue. */
+#include "tcp.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+enum { ACCEPTS_PER_TURN = 32, ACCEPT_RETRY_US = 100000 };
+
+struct listener {
+	struct plx_nvmf_port *port;
+	struct plx_watch *watch;
+	int fd;
+};
+
+static int tune(struct plx_sock *sock, const struct plx_nvmf_transport_options *options)
+{
+	int code = 0;
+
+	if (options->tcp.sock_priority)
+		code = plx_sock_set_priority(sock, (int)options->tcp.sock_priority);
+	if (!code && options->ack_timeout_ms)
+		code = plx_sock_set_ack_timeout(sock, options->ack_timeout_ms);
+	return code;
+}
+
+static int accept_one(struct listener *listener)
+{
+	struct plx_sock sock;
+	int code = plx_sock_accept(&sock, listener->fd);
+
+	if (code)
+		return code == -ECONNABORTED ? 0 : code;
+	struct tcp_queue *tcp = calloc(1, sizeof(*tcp));
+	if (!tcp) {
+		plx_sock_close(&sock);
+		return -ENOMEM;
+	}
+	code = tune(&sock, &listener->port->transport->options);
+	if (code)
+		plx_log_limited(PLX_LOG_WARNING, "cannot set sock_priority or ack_timeout: %s",
+				strerror(-code));
+	/* A peer that has already gone has no address, and the first poll ends its queue. */
+	plx_sock_get_addresses(&sock, &tcp->local, &tcp->peer);
+	tcp->stream.sock = sock;
+	plx_nvmf_queue_add(&tcp->queue, listener->port);
+	return 0;
+}
+
+static void accept_waiting(void *arg)
+{
+	struct listener *listener = arg;
+	int code = 0;
+
+	for (int i = 0; i < ACCEPTS_PER_TURN && !code; i++)
+		code = accept_one(listener);
+	if (!code || code == -EAGAIN)
+		return;
+	plx_log_limited(PLX_LOG_ERROR, "cannot accept a connection on %s port %s: %s",
+			listener->port->address.traddr, listener->port->address.trsvcid,
+			strerror(-code));
+	/* The connection stays in the backlog, and would wake us again at once. */
+	plx_task_sleep(ACCEPT_RETRY_US);
+}
+
+static int open_socket(const struct plx_nvmf_port *port, struct plx_error *error)
+{
+	int family = port->address.adrfam == PLX_NVMF_ADRFAM_IPV6 ? AF_INET6 : AF_INET;
+	union plx_sock_address address;
+	int code = plx_sock_resolve(&address, family, port->address.traddr, port->address.trsvcid,
+				    error);
+
+	return code ? code : plx_sock_listen(&address, error);
+}
+
+int tcp_listen(struct plx_nvmf_port *port, struct plx_error *error)
+{
+	struct listener *listener = malloc(sizeof(*listener));
+
+	if (!listener)
+		return plx_fail_no_memory(error);
+	*listener = (struct listener){ .port = port, .fd = open_socket(port, error) };
+	int code = listener->fd;
+	if (code >= 0) {
+		listener->watch = plx_watch_start(listener->fd, EPOLLIN, accept_waiting, listener);
+		if (listener->watch) {
+			port->context = listener;
+			return 0;
+		}
+		code = plx_fail_errno(error, NULL, "Cannot watch the listener");
+		close(listener->fd);
+	}
+	free(listener);
+	return code;
+}
+
+void tcp_unlisten(struct plx_nvmf_port *port)
+{
+	struct listener *listener = port->context;
+
+	plx_watch_stop(listener->watch);
+	close(listener->fd);
+	free(listener);
+}

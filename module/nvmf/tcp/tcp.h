@@ -1,0 +1,46 @@
+/* The NVMe/TCP transport: one connection is one queue. */
+#pragma once
+
+#include <pollux/iobuf.h>
+#include <pollux/nvmf_transport.h>
+#include <pollux/pdu.h>
+
+struct tcp_request;
+
+struct tcp_queue {
+	struct plx_nvmf_queue queue;
+	struct plx_pdu_stream stream;
+	struct plx_iobuf_user buffers;
+	uint32_t outstanding; /* from a command's arrival until its answer is sent */
+	uint16_t next_tag;
+	/* Requests that have not been executed, each on one of these. */
+	struct plx_list awaiting_buffer, awaiting_data;
+	struct tcp_request *receiving; /* whose data the stream is placing */
+
+	struct plx_tcp_ic ic_response;
+	struct plx_pdu_out ic_out;
+	union plx_sock_address local, peer;
+};
+
+static inline struct tcp_queue *tcp_queue_of(const struct plx_nvmf_queue *queue)
+{
+	return plx_container_of(queue, struct tcp_queue, queue);
+}
+
+static inline const struct plx_nvmf_transport_options *tcp_options(const struct tcp_queue *tcp)
+{
+	return &tcp->queue.port->transport->options;
+}
+
+/* listener.c */
+int tcp_listen(struct plx_nvmf_port *port, struct plx_error *error);
+void tcp_unlisten(struct plx_nvmf_port *port);
+
+/* request.c: the first three take what the stream has just received. */
+void tcp_accept_command(struct tcp_queue *tcp, const void *data);
+void tcp_accept_h2c_header(struct tcp_queue *tcp, const void *data);
+void tcp_accept_data(struct tcp_queue *tcp, bool is_intact);
+void tcp_complete(struct plx_nvmf_request *nvmf, uint16_t status);
+bool tcp_abort(struct plx_nvmf_queue *queue, uint16_t cid);
+/* Once the stream has stopped. */
+void tcp_drop_unexecuted(struct tcp_queue *tcp);

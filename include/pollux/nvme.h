@@ -78,12 +78,13 @@ enum plx_nvme_timeout_action {
 struct plx_nvme_options {
 	/*
 	 * Optional. Runs in a control task, one call at a time, and may call anything here, detach
-	 * too. It is not called again once detaching has begun.
+	 * too. It is not called again once detaching has begun. Detaching does not wait for a call
+	 * that is under way, in which the controller stays valid, though down.
 	 */
 	void (*event)(void *arg, enum plx_nvme_event event);
 	void *arg;
 
-	uint32_t io_queues;	/* the most that will be opened at once */
+	uint32_t io_queues;	/* the most that will be opened at once; may be 0 */
 	uint32_t io_queue_size; /* entries; the controller's own limit applies as well */
 	uint64_t io_timeout_us; /* 0: none */
 	enum plx_nvme_timeout_action timeout_action;

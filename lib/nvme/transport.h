@@ -31,7 +31,6 @@ struct nvme_slot {
 	uint8_t timeouts;
 	uint64_t submitted_ticks;
 	struct nvme_slot *next_free;
-	uint64_t unmap_range[2];
 };
 
 enum nvme_gate {
@@ -56,8 +55,9 @@ struct plx_nvme_qpair {
 		       const struct plx_nvme_call *call);
 	struct nvme_slot *free_slots;
 	struct plx_list waiting, link;
+	bool needs_timer, is_connected;
+	struct nvme_unmap *unmaps; /* one for each slot */
 	struct plx_timer timeout_timer;
-	bool is_connected;
 };
 
 /* Likewise the first member of the transport's structure. */
@@ -92,7 +92,10 @@ struct nvme_transport {
 			    uint64_t *value, struct plx_error *error);
 	int (*set_register)(struct plx_nvme_ctrlr *ctrlr, uint32_t offset, uint32_t value,
 			    struct plx_error *error);
-	/* Optional. Identify has been read, and `info.io_queues` is settled. */
+	/*
+	 * Optional. Identify has been read, and `info.io_queues` is settled. The admin gate is
+	 * open, so plx_nvme_submit() works on that queue, though with no timeout.
+	 */
 	int (*configure)(struct plx_nvme_ctrlr *ctrlr, struct plx_error *error);
 	/*
 	 * Optional, for a controller that reaches host memory by itself: makes it stop. After a

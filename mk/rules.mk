@@ -50,6 +50,13 @@ $(call link_rule,$(BUILD)/$(1:.c=),$(patsubst %.c,$(BUILD)/obj/%.o,$1 $(filter %
 endef
 $(foreach source,$(test_sources),$(eval $(call test_rule,$(source),$(call needs_of,$(source)))))
 
+# The load generators and the floors are the measuring stick, so no configuration changes their code.
+yardstick := $(patsubst %.c,$(BUILD)/%,$(filter-out %_bench.c,$(wildcard test/bench/*.c)))
+all: $(yardstick)
+$(yardstick): $(BUILD)/%: %.c $(wildcard test/bench/*.h) $(BUILD)/config.mk
+	@mkdir -p $(@D)
+	$(call quiet,CC)$(CC) -std=gnu11 -D_GNU_SOURCE $(warnings) -O2 -g -o $@ $<
+
 # For clang-tidy and editors.
 compiled_sources := $(wildcard $(addsuffix /*.c,$(folders) test/unit test/bench test/support))
 compile_entry = {"directory": "$(CURDIR)", "file": "$1", \

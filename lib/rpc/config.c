@@ -1,0 +1,132 @@
+/*
+ * Loading a saved configuration. Reading turns the file into a flat array of
+ * {"subsystem", "entry", "method", "params"}, which the two passes then walk.
+ */
+#include "internal.h"
+
+#include <errno.h>
+
+enum { FORMAT_VERSION = 1 };
+
+static const char *string_of(json_t *object, const char *key)
+{
+	return json_string_value(json_object_get(object, key));
+}
+
+static int add_call(json_t *calls, const char *subsystem, size_t entry, json_t *call,
+		    struct plx_error *error)
+{
+	const char *method = string_of(call, "method"), *key;
+	json_t *value;
+
+	if (!method)
+		return plx_fail(error, -EINVAL, "bad_config", NULL,
+				"Entry %zu of subsystem %s needs a string \"method\".", entry,
+				subsystem);
+	/* A misspelt "params" would otherwise run the method with its defaults. */
+	json_object_foreach(call, key, value) {
+		if (json_is_object(value) && value != json_object_get(call, "params"))
+			return plx_fail(error, -EINVAL, "bad_config", NULL,
+					"Entry %zu of subsystem %s has \"%s\"; write \"params\".",
+					entry, subsystem, key);
+	}
+	if (!rpc_method_find(method) && !rpc_component_exists(subsystem)) {
+		plx_log_notice("Skipping %s: this program has no subsystem %s", method, subsystem);
+		return 0;
+	}
+	json_t *flat = json_pack("{s:s, s:I, s:s, s:O*}", "subsystem", subsystem, "entry",
+				 (json_int_t)entry, "method", method, "params",
+				 json_object_get(call, "params"));
+	return json_array_append_new(calls, flat) ? plx_fail_no_memory(error) : 0;
+}
+
+static int add_subsystem(json_t *calls, size_t number, json_t *subsystem, struct plx_error *error)
+{
+	const char *name = string_of(subsystem, "subsystem");
+	json_t *entries = json_object_get(subsystem, "config");
+	int result = 0;
+
+	if (!name || !(json_is_array(entries) || json_is_null(entries)))
+		return plx_fail(
+			error, -EINVAL, "bad_config", NULL,
+			"Subsystem %zu needs a string \"subsystem\" and an array \"config\".",
+			number);
+	for (size_t i = 0; i < json_array_size(entries) && !result; i++) {
+		json_t *entry = json_array_get(entries, i);
+
+		if (!json_is_array(entry))
+			result = add_call(calls, name, i + 1, entry, error);
+		for (size_t j = 0; j < json_array_size(entry) && !result; j++)
+			result = add_call(calls, name, i + 1, json_array_get(entry, j), error);
+	}
+	return result;
+}
+
+static int flatten(json_t *calls, json_t *root, struct plx_error *error)
+{
+	json_t *version = json_object_get(root, "pollux_format");
+	json_t *subsystems = json_object_get(root, "subsystems");
+	int result = 0;
+
+	if (version && json_integer_value(version) != FORMAT_VERSION)
+		return plx_fail(error, -EINVAL, "unknown_format", NULL,
+				"Its pollux_format is not %d, the one that this release reads.",
+				FORMAT_VERSION);
+	if (!json_is_array(subsystems))
+		return plx_fail(error, -EINVAL, "bad_config", NULL,
+				"It must be an object with an array \"subsystems\".");
+	for (size_t i = 0; i < json_array_size(subsystems) && !result; i++)
+		result = add_subsystem(calls, i + 1, json_array_get(subsystems, i), error);
+	return result;
+}
+
+json_t *plx_rpc_config_read(const char *path, struct plx_error *error)
+{
+	json_t *root = rpc_parse_file(path, error), *calls = json_array();
+
+	if (!root || flatten(calls, root, error)) {
+		plx_error_set(error, error->code, error->reason, "config", "%s: %s", path,
+			      error->hint);
+		json_decref(calls);
+		calls = NULL;
+	}
+	json_decref(root);
+	return calls;
+}
+
+/* A method that is missing or refused fails in the first pass, before any device is touched. */
+static bool belongs_to_this_pass(json_t *call)
+{
+	struct plx_rpc_method *method = rpc_method_resolve(string_of(call, "method"), false, NULL);
+
+	return plx_components_are_ready() == (method && method->state == PLX_RPC_RUNTIME);
+}
+
+static int make_call(json_t *call, struct plx_error *error)
+{
+	const char *method = string_of(call, "method");
+	json_t *result = plx_rpc_call(method, json_object_get(call, "params"), error);
+
+	if (!result)
+		return plx_fail(error, error->code, error->reason, error->field,
+				"Configuration entry %lld of subsystem %s, %.100s: %s",
+				json_integer_value(json_object_get(call, "entry")),
+				string_of(call, "subsystem"), method, error->hint);
+	json_decref(result);
+	return 0;
+}
+
+int plx_rpc_config_apply(json_t *config, bool ignore_errors, struct plx_error *error)
+{
+	for (size_t i = 0; i < json_array_size(config) && !plx_control_is_stopping(); i++) {
+		json_t *call = json_array_get(config, i);
+		int result = belongs_to_this_pass(call) ? make_call(call, error) : 0;
+
+		if (result && !ignore_errors)
+			return result;
+		if (result)
+			plx_log_error("%s Carrying on, as asked.", error->hint);
+		plx_task_yield();
+	}
+	return 0;
+}

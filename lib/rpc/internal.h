@@ -1,0 +1,80 @@
+/* What the files of lib/rpc share. */
+#pragma once
+
+#include <pollux/rpc_method.h>
+#include <pollux/rpc_server.h>
+
+PLX_LOG_FLAG_DECLARE(rpc);
+
+static inline void *rpc_field(const void *params, size_t offset)
+{
+	return (char *)params + offset;
+}
+
+/* ---- methods.c ---- */
+
+/* By name or alias, refused ones too. */
+struct plx_rpc_method *rpc_method_find(const char *name);
+/* The same for a call, which fails if the method is missing, refused or not allowed to a client. */
+struct plx_rpc_method *rpc_method_resolve(const char *name, bool is_client,
+					  struct plx_error *error);
+json_t *rpc_method_invoke(struct plx_rpc_method *method, json_t *params, struct plx_error *error);
+int rpc_methods_allow_only(const char *list, struct plx_error *error);
+void rpc_methods_save_remembered(const char *component, json_t *config);
+
+/* ---- components.c ---- */
+
+bool rpc_component_exists(const char *name);
+/* True until plx_components_init() begins. */
+bool rpc_components_await_init(void);
+
+/* ---- decode.c, encode.c ---- */
+
+/* Decodes `json` over `base`, into one block to free(). Returns NULL with `error` filled in. */
+void *rpc_decode(const struct plx_rpc_method *method, const void *base, json_t *json,
+		 struct plx_error *error);
+json_t *rpc_encode_value(const struct plx_rpc_param *param, const void *value);
+
+/* ---- json.c ---- */
+
+/* Finds where a request ends, in bytes that arrive in pieces. Zero it before each request. */
+struct rpc_scanner {
+	size_t scanned_bytes;
+	unsigned depth, value_count;
+	bool in_string, after_backslash;
+};
+
+/* Returns 1 when `scanned_bytes` is a whole request, 0 if it needs more, or an error's code. */
+int rpc_scan(struct rpc_scanner *scanner, const char *text, size_t bytes, struct plx_error *error);
+/* May overwrite `text`. An error gives the line and column. */
+json_t *rpc_parse(char *text, size_t bytes, struct plx_error *error);
+/* Takes `result`; without one the reply carries `error`. `id` may be NULL. */
+json_t *rpc_make_reply(json_t *id, json_t *result, const struct plx_error *error);
+
+/* ---- config_text.c ---- */
+
+/* An error's hint calls the file "it". */
+json_t *rpc_parse_file(const char *path, struct plx_error *error);
+
+/* ---- connection.c, requests.c, server.c ---- */
+
+struct rpc_connection;
+
+/* Takes `fd`. */
+void rpc_connection_open(int fd);
+/* A held connection outlives its socket. */
+void rpc_connection_hold(struct rpc_connection *connection);
+void rpc_connection_release(struct rpc_connection *connection);
+/* Takes `reply`. */
+void rpc_connection_send(struct rpc_connection *connection, json_t *reply);
+unsigned rpc_connections_count(void);
+void rpc_connections_stop(void);
+bool rpc_connections_are_stopping(void);
+
+/*
+ * Runs a request or a batch, which it borrows. Yields, and may leave waiting calls behind; it
+ * counts those in `left_in_a_row`, which the connection keeps for it.
+ */
+void rpc_request_serve(struct rpc_connection *connection, json_t *request, unsigned *left_in_a_row);
+
+void rpc_server_connection_closed(void);

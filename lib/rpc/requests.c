@@ -1,0 +1,215 @@
+/*
+ * Requests and batches. A connection's calls run one after another, except that a method which
+ * may wait long runs as a task of its own, and is left behind if it does.
+ */
+#include "internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	OVERTAKE_MS = 100,
+	/* With this many left behind in a row, the next are not given that time. */
+	PATIENT_CALLS = 4,
+	/* Each needs a thread. Past the limit a waiting call holds up its own connection. */
+	MAX_WAITING_CALLS = 2048,
+	MAX_BATCH_CALLS = 65536,
+};
+
+/* One request or batch. It ends with its last call. */
+struct exchange {
+	struct rpc_connection *connection;
+	json_t *request;
+	json_t *replies; /* of a batch */
+	unsigned holders;
+};
+
+struct waiter {
+	struct plx_event woken;
+	bool is_done; /* true too if the call ended after the wait did, but before it got the lock
+		       */
+};
+
+struct call {
+	struct plx_task task;
+	struct exchange *exchange;
+	struct plx_rpc_method *method;
+	json_t *id, *params;   /* borrowed from the request */
+	struct waiter *waiter; /* while the connection waits for it */
+};
+
+static unsigned waiting_calls;
+
+static void answer(struct exchange *exchange, json_t *reply)
+{
+	if (exchange->replies)
+		json_array_append_new(exchange->replies, reply);
+	else
+		rpc_connection_send(exchange->connection, reply);
+}
+
+static void exchange_release(struct exchange *exchange)
+{
+	if (--exchange->holders)
+		return;
+	if (json_array_size(exchange->replies))
+		rpc_connection_send(exchange->connection, exchange->replies);
+	else
+		json_decref(exchange->replies);
+	json_decref(exchange->request);
+	rpc_connection_release(exchange->connection);
+	free(exchange);
+}
+
+static void finish(const struct call *call, json_t *result, const struct plx_error *error)
+{
+	if (!result)
+		plx_log_debug(rpc, "A call failed: %s", error->hint);
+	if (call->id)
+		answer(call->exchange, rpc_make_reply(call->id, result, error));
+	else
+		json_decref(result);
+}
+
+static void run(const struct call *call)
+{
+	struct plx_error error;
+	json_t *result = NULL;
+
+	plx_log_debug(rpc, "Calling %s", call->method->name);
+	if (rpc_connections_are_stopping())
+		plx_error_set(&error, -ESHUTDOWN, "stopping", NULL, "The daemon is shutting down.");
+	else
+		result = rpc_method_invoke(call->method, call->params, &error);
+	finish(call, result, &error);
+}
+
+static void run_apart(struct plx_task *task)
+{
+	struct call *call = plx_container_of(task, struct call, task);
+
+	run(call);
+	waiting_calls--;
+	if (call->waiter) {
+		call->waiter->is_done = true;
+		plx_event_set(&call->waiter->woken);
+	}
+	exchange_release(call->exchange);
+	free(call);
+}
+
+static void run_or_leave_behind(const struct call *prepared, unsigned *left_in_a_row)
+{
+	struct call *call = waiting_calls < MAX_WAITING_CALLS ? malloc(sizeof(*call)) : NULL;
+	struct waiter waiter = { 0 };
+
+	if (!call) {
+		run(prepared);
+		return;
+	}
+	*call = *prepared;
+	call->task.run = run_apart;
+	call->waiter = &waiter;
+	call->exchange->holders++;
+	waiting_calls++;
+	plx_task_start(&call->task);
+	plx_event_wait(&waiter.woken, *left_in_a_row < PATIENT_CALLS ? OVERTAKE_MS : 1);
+	if (waiter.is_done) {
+		*left_in_a_row = 0;
+	} else {
+		call->waiter = NULL;
+		++*left_in_a_row;
+	}
+}
+
+static int check_envelope(json_t *request, struct plx_error *error)
+{
+	json_t *version = json_object_get(request, "jsonrpc"), *id = json_object_get(request, "id");
+	json_t *params = json_object_get(request, "params");
+	const char *field = NULL, *expected = NULL;
+
+	if (!json_is_object(request))
+		return plx_fail(error, PLX_RPC_INVALID_REQUEST, "bad_request", NULL,
+				"A request must be an object.");
+	if (version && strcmp(json_string_value(version) ?: "", "2.0") != 0) {
+		field = "jsonrpc";
+		expected = "\"2.0\"";
+	} else if (!json_is_string(json_object_get(request, "method"))) {
+		field = "method";
+		expected = "a string";
+	} else if (id && !json_is_null(id) && !json_is_string(id) && !json_is_number(id)) {
+		field = "id";
+		expected = "a string or a number";
+	} else if (params && !json_is_null(params) && !json_is_object(params) &&
+		   !json_is_array(params)) {
+		field = "params";
+		expected = "an object";
+	}
+	return field ? plx_fail(error, PLX_RPC_INVALID_REQUEST, "bad_request", field,
+				"A request's %s must be %s.", field, expected)
+		     : 0;
+}
+
+static void serve_call(struct exchange *exchange, json_t *request, unsigned *left_in_a_row)
+{
+	json_t *id = json_object_get(request, "id");
+	struct call call = {
+		.exchange = exchange,
+		.id = json_is_string(id) || json_is_number(id) ? id : NULL,
+		.params = json_object_get(request, "params"),
+	};
+	struct plx_error error;
+
+	if (check_envelope(request, &error)) {
+		answer(exchange, rpc_make_reply(call.id, NULL, &error));
+		return;
+	}
+	call.method = rpc_method_resolve(json_string_value(json_object_get(request, "method")),
+					 true, &error);
+	if (!call.method)
+		finish(&call, NULL, &error);
+	else if (call.method->waits)
+		run_or_leave_behind(&call, left_in_a_row);
+	else
+		run(&call);
+	plx_task_yield();
+}
+
+static struct exchange *exchange_new(json_t *request, struct plx_error *error)
+{
+	bool is_batch = json_is_array(request);
+
+	if (is_batch && (!json_array_size(request) || json_array_size(request) > MAX_BATCH_CALLS)) {
+		plx_error_set(error, PLX_RPC_INVALID_REQUEST, "bad_request", NULL,
+			      "A batch must have 1 to %d calls.", MAX_BATCH_CALLS);
+		return NULL;
+	}
+	struct exchange *exchange = calloc(1, sizeof(*exchange));
+	if (!exchange || (is_batch && !(exchange->replies = json_array()))) {
+		free(exchange);
+		plx_fail_no_memory(error);
+		return NULL;
+	}
+	exchange->request = json_incref(request);
+	exchange->holders = 1;
+	return exchange;
+}
+
+void rpc_request_serve(struct rpc_connection *connection, json_t *request, unsigned *left_in_a_row)
+{
+	struct plx_error error;
+	struct exchange *exchange = exchange_new(request, &error);
+
+	if (!exchange) {
+		rpc_connection_send(connection, rpc_make_reply(NULL, NULL, &error));
+		return;
+	}
+	exchange->connection = connection;
+	rpc_connection_hold(connection);
+	if (!exchange->replies)
+		serve_call(exchange, request, left_in_a_row);
+	for (size_t i = 0; i < json_array_size(request); i++)
+		serve_call(exchange, json_array_get(request, i), left_in_a_row);
+	exchange_release(exchange);
+}

@@ -62,7 +62,10 @@ bool plx_app_stop_is_requested(void);
 /* Blocks until a stop is requested, and returns its status. */
 int plx_app_wait(void);
 
-/* Closes the socket, finishes the components in reverse order and ends the reactors. */
+/*
+ * Closes the socket, finishes the components in reverse order and ends the reactors. The caller
+ * keeps the control lock for good, as after a failed start: use nothing of Pollux afterwards.
+ */
 void plx_app_stop(void);
 
 /* Parse, start, wait, stop. Returns the exit status. */

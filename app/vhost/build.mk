@@ -1,0 +1,2 @@
+$(dir).uses := app vhost
+$(dir).modules := bdev vhost

@@ -1,0 +1,257 @@
+/* Start-up and shutdown, and the methods that steer them. */
+#include "internal.h"
+#include "rpc_schema.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pollux/rpc_server.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { NO_STATUS = INT_MIN };
+
+static struct plx_app_options settings;
+static json_t *config; /* until its second pass */
+static enum { WAITING, INITIALISING, RUNNING } phase;
+
+static _Atomic int stop_status = NO_STATUS;
+static sem_t stop_requests;
+
+__attribute__((constructor)) static void init_stop_requests(void)
+{
+	sem_init(&stop_requests, 0, 0);
+}
+
+void plx_app_request_stop(int status)
+{
+	int none = NO_STATUS, saved_errno = errno;
+
+	atomic_compare_exchange_strong(&stop_status, &none, status);
+	plx_control_set_stopping();
+	sem_post(&stop_requests);
+	errno = saved_errno;
+}
+
+bool plx_app_stop_is_requested(void)
+{
+	return stop_status != NO_STATUS;
+}
+
+int plx_app_wait(void)
+{
+	while (!plx_app_stop_is_requested())
+		sem_wait(&stop_requests);
+	return stop_status;
+}
+
+static void stop_on_signal(int number)
+{
+	plx_app_request_stop(0);
+}
+
+static void take_over_process(void)
+{
+	struct sigaction action = { .sa_handler = stop_on_signal, .sa_flags = SA_RESTART };
+	struct rlimit files;
+
+	sigaction(SIGINT, &action, NULL);
+	sigaction(SIGTERM, &action, NULL);
+	signal(SIGPIPE, SIG_IGN);
+	/* The usual soft limit of 1024 is there for select(), which Pollux does not use. */
+	if (!getrlimit(RLIMIT_NOFILE, &files)) {
+		files.rlim_cur = files.rlim_max;
+		setrlimit(RLIMIT_NOFILE, &files);
+	}
+}
+
+static int write_pid_file(const char *path, struct plx_error *error)
+{
+	int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
+	int result = fd < 0 || dprintf(fd, "%d\n", getpid()) < 0
+			     ? plx_fail_errno(error, NULL, "Cannot write the pid file %s", path)
+			     : 0;
+
+	if (fd >= 0)
+		close(fd);
+	return result;
+}
+
+static int initialise(struct plx_error *error)
+{
+	phase = INITIALISING;
+	int result = plx_components_init(error);
+	if (!result)
+		result = plx_rpc_config_apply(config, settings.ignore_config_errors, error);
+	json_decref(config);
+	config = NULL;
+	phase = result ? WAITING : RUNNING;
+	return result;
+}
+
+/* What can be refused cheaply comes first, and all of it before a device is touched. */
+static int claim_and_start_reactors(struct plx_error *error)
+{
+	static struct plx_reactor_config cores[PLX_MAX_REACTORS];
+	unsigned count;
+
+	if (settings.no_rpc_server && settings.wait_for_rpc)
+		return plx_fail(error, -EINVAL, "conflict", "wait-for-rpc",
+				"--wait-for-rpc needs the socket that --no-rpc-server turns off.");
+	if (app_cores_choose(&settings, cores, &count, error))
+		return error->code;
+	if (settings.config_file && !(config = plx_rpc_config_read(settings.config_file, error)))
+		return error->code;
+	if (!settings.no_rpc_server &&
+	    plx_rpc_server_open(settings.rpc_socket ?: APP_DEFAULT_SOCKET, settings.rpcs_allowed,
+				error))
+		return error->code;
+	if (!settings.no_core_locks && app_cores_lock(cores, count, error))
+		return error->code;
+	if (settings.pid_file && write_pid_file(settings.pid_file, error))
+		return error->code;
+	if (plx_env_init(&settings.env, error))
+		return error->code;
+	return plx_reactors_start(cores, count, error);
+}
+
+static bool is_not_initialising(void *arg)
+{
+	return phase != INITIALISING;
+}
+
+/* The lock is never given up again: a call that is still stuck must not wake without reactors. */
+static void shut_down(void)
+{
+	plx_control_set_stopping();
+	plx_rpc_server_stop();
+	plx_task_wait_until(is_not_initialising, NULL, PLX_WAIT_FOREVER);
+	plx_components_fini();
+	plx_reactors_stop();
+	app_cores_unlock();
+	plx_rpc_server_close();
+}
+
+int plx_app_start(const struct plx_app_options *options, struct plx_error *error)
+{
+	settings = *options;
+	if (!settings.is_embedded)
+		take_over_process();
+	plx_control_lock();
+	int result = claim_and_start_reactors(error);
+	if (!result)
+		result = plx_rpc_config_apply(config, settings.ignore_config_errors, error);
+	if (!result && !settings.wait_for_rpc)
+		result = initialise(error);
+	if (!result && !settings.no_rpc_server)
+		result = plx_rpc_server_start(error);
+	if (result)
+		shut_down();
+	else
+		plx_control_unlock();
+	return result;
+}
+
+void plx_app_report(const struct plx_error *error)
+{
+	if (error->field[0])
+		plx_log_error("Cannot start (%s): %s", error->field, error->hint);
+	else
+		plx_log_error("Cannot start: %s", error->hint);
+}
+
+void plx_app_stop(void)
+{
+	plx_control_lock();
+	shut_down();
+}
+
+int plx_app_main(struct plx_app_options *options, int argc, char **argv)
+{
+	struct plx_error error = { 0 };
+
+	plx_app_parse(options, argc, argv);
+	if (plx_app_start(options, &error)) {
+		/* A signal cuts short what the configuration was waiting for; that is no failure.
+		 */
+		if (plx_app_stop_is_requested())
+			return plx_app_wait();
+		plx_app_report(&error);
+		return 1;
+	}
+	plx_log_notice("Pollux %s: %s is %s, on %u core%s", PLX_VERSION, options->name,
+		       options->wait_for_rpc ? "waiting for framework_start_init" : "ready",
+		       plx_reactor_count(), plx_reactor_count() == 1 ? "" : "s");
+	int status = plx_app_wait();
+	plx_app_stop();
+	return status;
+}
+
+json_t *rpc_framework_start_init(struct plx_error *error)
+{
+	if (!initialise(error))
+		return json_true();
+	/* Half a configuration must not be served. */
+	plx_app_report(error);
+	plx_app_request_stop(1);
+	return NULL;
+}
+
+static bool is_running_or_stopping(void *arg)
+{
+	return phase == RUNNING || plx_control_is_stopping();
+}
+
+json_t *rpc_framework_wait_init(struct plx_error *error)
+{
+	plx_task_wait_until(is_running_or_stopping, NULL, PLX_WAIT_FOREVER);
+	if (plx_control_is_stopping())
+		return plx_rpc_fail(error, -ESHUTDOWN, "stopping", NULL,
+				    "The daemon is shutting down.");
+	return json_true();
+}
+
+struct signal_task {
+	struct plx_task task;
+	int number;
+};
+
+static void send_signal(struct plx_task *task)
+{
+	struct signal_task *sender = plx_container_of(task, struct signal_task, task);
+
+	kill(getpid(), sender->number);
+	free(sender);
+}
+
+json_t *rpc_spdk_kill_instance(const struct rpc_spdk_kill_instance *params, struct plx_error *error)
+{
+	static const int numbers[] = {
+		[RPC_SPDK_KILL_INSTANCE_SIG_NAME_SIGINT] = SIGINT,
+		[RPC_SPDK_KILL_INSTANCE_SIG_NAME_SIGTERM] = SIGTERM,
+		[RPC_SPDK_KILL_INSTANCE_SIG_NAME_SIGQUIT] = SIGQUIT,
+		[RPC_SPDK_KILL_INSTANCE_SIG_NAME_SIGHUP] = SIGHUP,
+		[RPC_SPDK_KILL_INSTANCE_SIG_NAME_SIGKILL] = SIGKILL,
+		[RPC_SPDK_KILL_INSTANCE_SIG_NAME_SIGUSR1] = SIGUSR1,
+	};
+	struct signal_task *sender = malloc(sizeof(*sender));
+
+	if (!sender)
+		return plx_rpc_status(plx_fail_no_memory(error));
+	/* As a task, so that the reply goes out first. */
+	*sender = (struct signal_task){ { .run = send_signal }, numbers[params->sig_name] };
+	plx_task_start(&sender->task);
+	return json_true();
+}
+
+json_t *rpc_spdk_get_version(struct plx_error *error)
+{
+	return json_pack("{s:s, s:{s:i, s:i, s:i, s:s}}", "version", APP_VERSION_TEXT, "fields",
+			 "major", APP_SPDK_MAJOR, "minor", APP_SPDK_MINOR, "patch", 0, "suffix",
+			 "-pollux-" PLX_VERSION);
+}

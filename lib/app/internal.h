@@ -1,0 +1,27 @@
+/* What the files of lib/app share. */
+#pragma once
+
+#include <pollux/app.h>
+
+#define APP_DEFAULT_SOCKET "/var/tmp/spdk.sock"
+/* Clients choose what to send by the SPDK release at the start of this. */
+#define APP_VERSION_TEXT "SPDK v26.05 interface, Pollux " PLX_VERSION
+
+enum { APP_SPDK_MAJOR = 26, APP_SPDK_MINOR = 5 };
+
+/* Fills in a reactor for each core that the options name, the main one first. */
+int app_cores_choose(const struct plx_app_options *options,
+		     struct plx_reactor_config configs[PLX_MAX_REACTORS], unsigned *count,
+		     struct plx_error *error);
+int app_cores_lock(const struct plx_reactor_config *configs, unsigned count,
+		   struct plx_error *error);
+void app_cores_unlock(void);
+
+/* The flags that every program has, and -f. Their values go to app_options_in_hand. */
+extern const struct plx_app_flag app_common_flags[], app_pid_file_flags[];
+/* Those that are accepted and do nothing; they have no `apply` unless the value needs a check. */
+extern const struct plx_app_flag app_idle_flags[];
+extern struct plx_app_options *app_options_in_hand;
+_Noreturn void app_show_help(void);
+
+int app_log_flag_set(const char *name, bool enabled, struct plx_error *error);

@@ -9,6 +9,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import ROOT, Daemon, Guest  # noqa: E402
+from harness.tcp_target import TcpTarget, two_cores  # noqa: E402
 from harness.util import UNAVAILABLE  # noqa: E402
 
 
@@ -103,6 +104,18 @@ def vhost(start_daemon):
 @pytest.fixture
 def pollux_tgt(start_daemon):
     return start_daemon("pollux_tgt")
+
+
+@pytest.fixture(scope="module")
+def module_tcp_target(start_module_daemon):
+    return TcpTarget(start_module_daemon("nvmf_tgt", *two_cores()))
+
+
+@pytest.fixture
+def tcp_target(module_tcp_target):
+    """The file's one TcpTarget. A test must leak nothing in it, and harm no other host."""
+    with module_tcp_target.unharmed():
+        yield module_tcp_target
 
 
 @pytest.fixture(scope="module")

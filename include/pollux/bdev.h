@@ -142,6 +142,12 @@ const char *plx_io_status_name(enum plx_io_status status);
 enum plx_io_status plx_bdev_submit(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
 
 /*
+ * True if a write submitted next will finish in the call, so that its data may lie in memory that
+ * is about to be reused. The answer holds until the channel's next I/O or the end of this poll.
+ */
+bool plx_bdev_writes_at_once(const struct plx_bdev_channel *channel);
+
+/*
  * Counts a read and returns the device's own memory for it, valid until this pass's flushes have
  * run. NULL means "submit a read instead": for a device that cannot lend, a limit, a bad range.
  */

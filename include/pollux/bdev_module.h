@@ -29,7 +29,7 @@ struct plx_bdev_limits {
 	uint32_t fua_types;
 
 	/* Reads, writes and compares. With any of these limits, no segment is empty. */
-	uint32_t alignment; /* of each segment's address and length; it divides the block size */
+	uint32_t alignment; /* of addresses and lengths: 2^n, at most 4 KiB, divides a block */
 	uint32_t max_segments;
 	uint32_t max_bytes;	  /* at least a block */
 	uint32_t boundary_blocks; /* none crosses a multiple of this */
@@ -43,20 +43,23 @@ struct plx_bdev_ops {
 
 	/*
 	 * Returns a final status, or:
-	 *   PLX_IO_PENDING  plx_bdev_complete() follows, and `io->scratch` is the driver's till then;
-	 *   PLX_IO_FULL     the layer parks it, and tries again after the channel's next completion
-	 *                   or plx_bdev_channel_wake();
-	 *   PLX_IO_BOUNCE   the device cannot reach this memory; the data comes again in DMA memory.
-	 * It changes nothing else in `io` but `nvme_status`, and completes no I/O itself.
+	 *   PLX_IO_PENDING  plx_bdev_complete() follows, and `io->scratch` is the driver's till
+	 * then; PLX_IO_FULL     the layer parks it, and tries again after the channel's next
+	 * completion or plx_bdev_channel_wake(); PLX_IO_BOUNCE   the device cannot reach this
+	 * memory; the data comes again in DMA memory. It changes nothing else in `io` but
+	 * `nvme_status`, and completes no I/O itself.
 	 */
 	enum plx_io_status (*submit)(void *context, struct plx_bdev_io *io);
 	/* Optional, as are all that follow. The range is valid. See bdev.h for both. */
 	const void *(*lend)(void *context, uint64_t offset_blocks, uint64_t num_blocks);
 	void (*prefetch)(void *context, uint64_t offset_blocks, uint64_t num_blocks);
+	/* True if `submit` would give any write a final status. */
+	bool (*writes_at_once)(void *context);
 	/* At a reset or removal: completes with `status` any I/O that it is merely holding back. */
 	void (*abort)(void *context, enum plx_io_status status);
 
-	/* ---- In a control task. These may yield, and reach the reactor by plx_reactor_call(). ---- */
+	/* ---- In a control task. These may yield, and reach the reactor by plx_reactor_call().
+	 * ---- */
 
 	/* Once for each reactor that does I/O. Without it, the context is the `struct plx_bdev`. */
 	int (*channel_open)(struct plx_bdev *bdev, struct plx_reactor *reactor,
@@ -64,9 +67,11 @@ struct plx_bdev_ops {
 			    struct plx_error *error);
 	/* The channel has no I/O in flight. */
 	void (*channel_close)(struct plx_bdev *bdev, struct plx_reactor *reactor, void *context);
-	/* New I/O is held back. What the driver has may still be in flight: that is awaited next. */
+	/* New I/O is held back. What the driver has may still be in flight: that is awaited next.
+	 */
 	int (*reset)(struct plx_bdev *bdev, struct plx_error *error);
-	/* Frees a device that was unregistered, in a task of its own, once its last user has gone. */
+	/* Frees a device that was unregistered, in a task of its own, once its last user has gone.
+	 */
 	void (*destroy)(struct plx_bdev *bdev);
 
 	/* ---- In a control task, without yielding ---- */
@@ -80,8 +85,9 @@ struct plx_bdev_ops {
 /* Nested in the driver's device. Zero it, then fill in all but `core`. */
 struct plx_bdev {
 	/*
-	 * Registering copies the name, sets `can_unmap` from the limits, and fills in a zero UUID (at
-	 * random) and a zero physical block size. Set `numa_node`, to PLX_NUMA_ANY if none is known.
+	 * Registering copies the name, sets `can_unmap` from the limits, and fills in a zero UUID
+	 * (at random) and a zero physical block size. Set `numa_node`, to PLX_NUMA_ANY if none is
+	 * known.
 	 */
 	struct plx_bdev_info info;
 	struct plx_bdev_limits limits;
@@ -121,6 +127,9 @@ int plx_bdev_delete(const char *name, const struct plx_bdev_ops *ops, struct plx
 int plx_bdev_wait_removed(const char *name, struct plx_error *error);
 /* Yields until every device has been examined; a create method for a lasting medium ends so. */
 int plx_bdev_wait_for_examine(struct plx_error *error);
+
+/* For `writes_at_once`, in a driver that never says "pending". */
+bool plx_bdev_always_at_once(void *context);
 
 /* ---- On the channel's reactor ---- */
 

@@ -1,0 +1,219 @@
+/* The life of a stack: claiming its base, building its layers, and losing either. */
+#include "stack.h"
+#include "internal.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static struct plx_list stacks = PLX_LIST_INIT(stacks);
+
+static bool is_filter(const struct plx_bdev_stack *stack)
+{
+	return stack->type->submit;
+}
+
+static void release_if_empty(struct plx_bdev_stack *stack)
+{
+	if (!plx_list_is_empty(&stack->layers))
+		return;
+	if (stack->base)
+		plx_bdev_close(stack->base);
+	stack->base = NULL;
+	if (!stack->is_deleted)
+		return;
+	plx_list_remove(&stack->link);
+	free(stack->params);
+	free(stack->name);
+	free(stack->base_name);
+	free(stack);
+}
+
+void bdev_layer_destroy(struct plx_bdev *bdev)
+{
+	struct plx_bdev_layer *layer = bdev_layer_of(bdev);
+	struct plx_bdev_stack *stack = layer->stack;
+
+	plx_list_remove(&layer->link);
+	free(layer);
+	release_if_empty(stack);
+}
+
+static void dismantle(struct plx_bdev_stack *stack, bool is_for_good)
+{
+	stack->is_deleted |= is_for_good;
+	plx_list_for_each(struct plx_bdev_layer, layer, &stack->layers, link)
+		plx_bdev_unregister(&layer->bdev);
+	release_if_empty(stack);
+}
+
+static void follow_base(void *arg, enum plx_bdev_event event)
+{
+	struct plx_bdev_stack *stack = arg;
+
+	if (event == PLX_BDEV_REMOVED) {
+		dismantle(stack, !stack->type->save);
+	} else if (is_filter(stack)) {
+		plx_list_for_each(struct plx_bdev_layer, layer, &stack->layers, link)
+			plx_bdev_resize(&layer->bdev, plx_bdev_info(stack->base)->num_blocks);
+	}
+}
+
+static int build(struct plx_bdev_stack *stack, struct plx_error *error)
+{
+	char user_name[PLX_BDEV_MAX_NAME_BYTES + 64];
+	struct plx_bdev_user user = { user_name, PLX_BDEV_EXCLUSIVE, follow_base, stack };
+
+	snprintf(user_name, sizeof(user_name), "the %s '%s'", stack->type->name, stack->name);
+	int result = plx_bdev_open(stack->base_name, &user, &stack->base, error);
+	return result ? result
+		      : stack->type->build(stack, plx_bdev_info(stack->base), stack->params, error);
+}
+
+void bdev_stacks_build_on(const struct bdev_core *core)
+{
+	struct plx_error error;
+
+	plx_list_for_each(struct plx_bdev_stack, stack, &stacks, link) {
+		if (stack->base || bdev_lookup(stack->base_name) != core || !build(stack, &error))
+			continue;
+		plx_log_error("Cannot build the %s '%s': %s", stack->type->name, stack->name,
+			      error.hint);
+		dismantle(stack, false);
+	}
+}
+
+void bdev_stacks_save(json_t *config)
+{
+	plx_list_for_each(struct plx_bdev_stack, stack, &stacks, link) {
+		if (!stack->is_deleted && stack->type->save)
+			stack->type->save(config, stack->params);
+	}
+}
+
+static struct plx_bdev_stack *find_named(const struct plx_bdev_stack_type *type, const char *name,
+					 bool is_deleted)
+{
+	plx_list_for_each(struct plx_bdev_stack, stack, &stacks, link) {
+		if (stack->type == type && stack->is_deleted == is_deleted &&
+		    !strcmp(stack->name, name))
+			return stack;
+	}
+	return NULL;
+}
+
+struct plx_bdev_stack *plx_bdev_stack_find(const struct plx_bdev_stack_type *type, const char *name,
+					   struct plx_error *error)
+{
+	struct plx_bdev_stack *stack = find_named(type, name, false);
+	struct plx_bdev *filter = plx_bdev_find(name, &bdev_filter_ops, NULL);
+
+	if (!stack && filter && bdev_layer_of(filter)->stack->type == type)
+		stack = bdev_layer_of(filter)->stack;
+	if (!stack)
+		plx_error_set(error, -ENODEV, "bdev_not_found", "name", "There is no %s '%s'.",
+			      type->name, name);
+	return stack;
+}
+
+int plx_bdev_stack_create(const struct plx_bdev_stack_type *type, const char *name,
+			  const char *base_name, void *params, struct plx_error *error)
+{
+	bool exists = find_named(type, name, false);
+	struct plx_bdev_stack *stack = exists ? NULL : calloc(1, sizeof(*stack));
+	int result = 0;
+
+	if (!stack) {
+		free(params);
+		return exists ? plx_fail(error, -EEXIST, "name_in_use", "name",
+					 "The %s '%s' already exists.", type->name, name)
+			      : plx_fail_no_memory(error);
+	}
+	*stack = (struct plx_bdev_stack){ type, params, strdup(name), strdup(base_name) };
+	plx_list_init(&stack->layers);
+	plx_list_init(&stack->link);
+	if (!params || !stack->name || !stack->base_name)
+		result = plx_fail_no_memory(error);
+	else if (bdev_lookup(base_name) || !type->save)
+		result = build(stack, error);
+	else
+		plx_log_notice("The %s '%s' waits for a bdev named %s", type->name, name,
+			       base_name);
+	if (result)
+		dismantle(stack, true);
+	else
+		plx_list_append(&stacks, &stack->link);
+	return result;
+}
+
+struct removal {
+	const struct plx_bdev_stack_type *type;
+	char name[PLX_BDEV_MAX_NAME_BYTES + 1];
+};
+
+static bool has_gone(void *arg)
+{
+	const struct removal *removal = arg;
+
+	return !find_named(removal->type, removal->name, true);
+}
+
+int plx_bdev_stack_delete(const struct plx_bdev_stack_type *type, const char *name,
+			  struct plx_error *error)
+{
+	struct plx_bdev_stack *stack = plx_bdev_stack_find(type, name, error);
+	struct removal removal = { type };
+
+	if (!stack)
+		return -ENODEV;
+	snprintf(removal.name, sizeof(removal.name), "%s", stack->name);
+	dismantle(stack, true);
+	if (!plx_task_wait_until(has_gone, &removal, PLX_DRAIN_TIMEOUT_MS))
+		return 0;
+	return plx_fail(error, -EBUSY, "bdev_draining", "name",
+			"The %s '%s' is still in use. It goes when its I/O has ended.", type->name,
+			name);
+}
+
+void *plx_bdev_stack_params(const struct plx_bdev_stack *stack)
+{
+	return stack->params;
+}
+
+const char *plx_bdev_stack_base_name(const struct plx_bdev_stack *stack)
+{
+	return plx_bdev_info(stack->base)->name;
+}
+
+int plx_bdev_stack_add(struct plx_bdev_stack *stack, struct plx_bdev_layer *layer,
+		       struct plx_error *error)
+{
+	const struct plx_bdev_info *base = plx_bdev_info(stack->base);
+	struct plx_bdev *bdev = &layer->bdev;
+	struct plx_bdev_info own = bdev->info;
+
+	bdev->info = *base;
+	bdev->info.name = own.name;
+	bdev->info.product_name = own.product_name;
+	bdev->info.num_blocks = own.num_blocks;
+	bdev->info.uuid = own.uuid;
+	if (plx_uuid_is_zero(&own.uuid))
+		plx_uuid_derive(&bdev->info.uuid, &base->uuid, own.name, strlen(own.name));
+	if (base->optimal_io_boundary && layer->offset_blocks % base->optimal_io_boundary)
+		bdev->info.optimal_io_boundary = 0;
+
+	/* The base splits, bounces and emulates, so that it is done once. */
+	bdev->limits.types = PLX_IO_ALL_TYPES & ~(base->can_unmap ? 0 : PLX_IO_BIT(PLX_IO_UNMAP));
+	bdev->limits.fua_types = PLX_IO_ALL_TYPES;
+	bdev->ops = is_filter(stack) ? &bdev_filter_ops : &bdev_range_ops;
+	bdev->skips_examine = true;
+	layer->stack = stack;
+
+	int result = plx_bdev_register(bdev, error);
+	if (result)
+		free(layer);
+	else
+		plx_list_append(&stack->layers, &layer->link);
+	return result;
+}

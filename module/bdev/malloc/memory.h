@@ -1,0 +1,13 @@
+/* The memory of a RAM disk: a memfd of its own, so that another process can be given it. */
+#pragma once
+
+#include <pollux/env.h>
+
+struct ram {
+	struct plx_mem_region region;
+	int fd;
+};
+
+/* Zeroed, and registered for DMA. Both block: call them without the control lock. */
+int ram_create(struct ram *ram, uint64_t bytes, int numa_node, struct plx_error *error);
+void ram_destroy(struct ram *ram);

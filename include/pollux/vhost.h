@@ -106,6 +106,9 @@ struct plx_vhost_type {
 	void (*reject)(struct plx_vhost_request *request);
 };
 
+/* Where sockets are made; the working directory by default. Call it before the program starts. */
+int plx_vhost_set_socket_dir(const char *dir, struct plx_error *error);
+
 /* ---- Controllers, in a control task ---- */
 
 /*
@@ -117,14 +120,14 @@ int plx_vhost_controller_create(const struct plx_vhost_type *type, const char *n
 				struct plx_error *error);
 int plx_vhost_controller_listen(struct plx_vhost_controller *controller, struct plx_error *error);
 bool plx_vhost_controller_is_listening(const struct plx_vhost_controller *controller);
-/* Yields. Undoes the creation of a controller that is still locked and never listened. */
+/* Yields. Destroys a controller that is locked and has no session: it calls `destroy`. */
 void plx_vhost_controller_discard(struct plx_vhost_controller *controller);
 
 /*
  * The lock keeps a controller, its sessions and its set of started queues as they are across
  * yields. Both ways to take it yield. `acquire` finds by name or socket path, and fails with
- * -ENODEV, or with -EINVAL for another type (NULL takes any). `lock` returns false if the
- * controller was destroyed meanwhile: do not touch it then.
+ * -ENODEV, with -EINVAL for another type (NULL takes any), or with -EBUSY behind a stuck drain.
+ * `lock` returns false if the controller was destroyed meanwhile: do not touch it then.
  */
 int plx_vhost_controller_acquire(const struct plx_vhost_type *type, const char *name,
 				 struct plx_vhost_controller **controller, struct plx_error *error);
@@ -135,6 +138,9 @@ void plx_vhost_controller_unlock(struct plx_vhost_controller *controller);
 void plx_vhost_controller_config_changed(struct plx_vhost_controller *controller);
 /* How many requests are with the type. It does not yield. */
 unsigned plx_vhost_queue_in_flight(struct plx_vhost_queue *queue);
+
+/* A method's result: `true`, or NULL with `error` in the form that SPDK gives vhost errors. */
+json_t *plx_vhost_status(int code, struct plx_error *error);
 
 /* For a type's component: saves all its controllers, or disconnects and destroys them (yields). */
 void plx_vhost_save(const struct plx_vhost_type *type, json_t *calls);

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <pollux/guest.h>
+#include <sys/types.h>
+
+struct plx_guest_window {
+	struct plx_mem_region mapping; /* whole pages of the file */
+	char *base;
+	struct plx_guest_fault *fault;
+	unsigned slot;
+	/* What it shows, so that a region which is sent again need not be mapped again. */
+	dev_t device;
+	ino_t inode;
+	uint64_t offset;
+	unsigned map_count; /* of the maps that share it */
+};
+
+/* Lets the handler of SIGBUS find a window, and no longer. Both need the control lock. */
+int guest_fault_watch(struct plx_guest_window *window, struct plx_error *error);
+void guest_fault_unwatch(struct plx_guest_window *window);

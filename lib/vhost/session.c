@@ -1,0 +1,218 @@
+/* One front end's connection: its bytes and descriptors, from accept to the end. */
+#include "internal.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum receipt { RECEIPT_WHOLE, RECEIPT_PARTIAL, RECEIPT_END };
+
+union control {
+	struct cmsghdr header;
+	char space[CMSG_SPACE(VHOST_USER_MAX_FDS * sizeof(int))];
+};
+
+void vhost_replace_fd(int *fd, int replacement)
+{
+	if (*fd >= 0)
+		close(*fd);
+	*fd = replacement;
+}
+
+bool vhost_send(int socket, const struct vhost_user_header *header, const void *payload, int fd)
+{
+	struct iovec iov[] = { { (void *)header, sizeof(*header) },
+			       { (void *)payload, header->bytes } };
+	struct msghdr message = { .msg_iov = iov, .msg_iovlen = PLX_COUNT_OF(iov) };
+	union control control = { .space = { 0 } };
+
+	if (fd >= 0) {
+		control.header = (struct cmsghdr){ CMSG_LEN(sizeof(fd)), SOL_SOCKET, SCM_RIGHTS };
+		memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
+		message.msg_control = &control;
+		message.msg_controllen = CMSG_SPACE(sizeof(fd));
+	}
+	return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) ==
+	       (ssize_t)(sizeof(*header) + header->bytes);
+}
+
+static enum receipt refuse(const struct vhost_session *session, const char *why)
+{
+	plx_log_limited(PLX_LOG_WARNING, "vhost %s: closing a connection: %s",
+			session->public.controller->name, why);
+	return RECEIPT_END;
+}
+
+/* Returns false if some were lost. */
+static bool collect_fds(struct vhost_user_message *message, struct msghdr *received)
+{
+	bool has_all = !(received->msg_flags & MSG_CTRUNC);
+	const struct cmsghdr *header = CMSG_FIRSTHDR(received);
+
+	if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
+		return has_all;
+	for (size_t at = 0; CMSG_LEN(at) < header->cmsg_len; at += sizeof(int)) {
+		int fd;
+
+		memcpy(&fd, CMSG_DATA(header) + at, sizeof(fd));
+		if (message->fd_count < VHOST_USER_MAX_FDS) {
+			message->fds[message->fd_count++] = fd;
+		} else {
+			close(fd);
+			has_all = false;
+		}
+	}
+	return has_all;
+}
+
+/* Reads the part of the message that lies at `start`, and no further: descriptors follow bytes. */
+static enum receipt receive_part(struct vhost_session *session, void *part, size_t start,
+				 size_t bytes)
+{
+	while (session->received_bytes < start + bytes) {
+		size_t done = session->received_bytes - start;
+		union control control;
+		struct iovec iov = { (char *)part + done, bytes - done };
+		struct msghdr received = { .msg_iov = &iov,
+					   .msg_iovlen = 1,
+					   .msg_control = &control,
+					   .msg_controllen = sizeof(control) };
+		ssize_t got = recvmsg(session->fd, &received, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+
+		if (got <= 0)
+			return got && errno == EAGAIN ? RECEIPT_PARTIAL : RECEIPT_END;
+		if (!collect_fds(&session->message, &received))
+			return refuse(session, "a message has over 8 descriptors, or the process "
+					       "has reached its limit (ulimit -n)");
+		session->received_bytes += (size_t)got;
+	}
+	return RECEIPT_WHOLE;
+}
+
+static enum receipt receive(struct vhost_session *session)
+{
+	struct vhost_user_message *message = &session->message;
+	enum receipt receipt = receive_part(session, &message->header, 0, sizeof(message->header));
+
+	if (receipt != RECEIPT_WHOLE)
+		return receipt;
+	if ((message->header.flags & VHOST_USER_VERSION_MASK) != VHOST_USER_VERSION)
+		return refuse(session, "it does not speak version 1 of vhost-user");
+	if (message->header.bytes > sizeof(message->payload))
+		return refuse(session, "a message is too long");
+	return receive_part(session, &message->payload, sizeof(message->header),
+			    message->header.bytes);
+}
+
+static void clear_message(struct vhost_session *session)
+{
+	for (unsigned i = 0; i < session->message.fd_count; i++)
+		vhost_replace_fd(&session->message.fds[i], -1);
+	memset(&session->message, 0, sizeof(session->message));
+	session->received_bytes = 0;
+}
+
+static void end(struct vhost_session *session)
+{
+	struct vhost_controller *controller = vhost_controller_of(session->public.controller);
+	const struct plx_vhost_type *type = vhost_type_of(session);
+
+	if (session->has_lost_memory)
+		refuse(session, "its shared memory was truncated, or ran out of pages");
+	session->is_ending = true;
+	plx_watch_stop(session->watch);
+	vhost_rings_stop(session);
+	if (session->is_open && type->close_session)
+		type->close_session(&session->public);
+	vhost_rings_free(session);
+	plx_guest_map_free(session->map);
+	plx_guest_window_close(session->log_window);
+	plx_guest_window_close(session->inflight.window);
+	clear_message(session);
+	vhost_replace_fd(&session->backend_fd, -1);
+	/* Only now may the front end connect again, and have its requests in flight repeated. */
+	close(session->fd);
+	plx_list_remove(&session->link);
+	controller->session_count--;
+	plx_log_info("vhost %s: session %u has ended", controller->public.name, session->id);
+	free(session);
+}
+
+static bool serve(struct vhost_session *session)
+{
+	const struct plx_vhost_type *type = vhost_type_of(session);
+
+	if (!session->is_open && type->open_session)
+		type->open_session(&session->public);
+	session->is_open = true;
+
+	bool goes_on = vhost_message_handle(session);
+	clear_message(session);
+	return goes_on;
+}
+
+static void on_readable(void *arg)
+{
+	struct vhost_session *session = arg;
+	struct plx_vhost_controller *controller = session->public.controller;
+	enum receipt receipt =
+		session->is_ending || session->has_lost_memory ? RECEIPT_END : receive(session);
+
+	/* A controller outlives its sessions, so the lock always comes. */
+	if (receipt == RECEIPT_PARTIAL || !plx_vhost_controller_lock(controller))
+		return;
+	if (receipt == RECEIPT_END || !serve(session))
+		end(session);
+	plx_vhost_controller_unlock(controller);
+}
+
+/* In a signal handler. */
+static void on_lost_memory(struct plx_guest_fault *fault)
+{
+	struct vhost_session *session = plx_container_of(fault, struct vhost_session, fault);
+
+	session->has_lost_memory = true;
+	shutdown(session->fd, SHUT_RD);
+}
+
+void vhost_session_create(struct vhost_controller *controller, int fd)
+{
+	static unsigned next_serial;
+	struct vhost_session *session = calloc(1, offsetof(struct vhost_session, public) +
+							  controller->public.type->session_bytes);
+
+	if (session)
+		session->watch = plx_watch_start(fd, EPOLLIN, on_readable, session);
+	if (!session || !session->watch) {
+		plx_log_limited(PLX_LOG_ERROR, "vhost %s: no memory for a connection",
+				controller->public.name);
+		free(session);
+		close(fd);
+		return;
+	}
+	session->public.controller = &controller->public;
+	session->id = controller->next_session_id++;
+	session->serial = next_serial++;
+	session->fd = fd;
+	session->backend_fd = -1;
+	session->fault.notify = on_lost_memory;
+	plx_list_append(&controller->sessions, &session->link);
+	controller->session_count++;
+	plx_log_info("vhost %s: session %u has begun", controller->public.name, session->id);
+}
+
+void vhost_session_disconnect(struct vhost_session *session)
+{
+	session->is_ending = true;
+	shutdown(session->fd, SHUT_RD);
+}
+
+bool vhost_session_is_disconnected(const struct vhost_session *session)
+{
+	struct pollfd socket = { .fd = session->fd, .events = POLLRDHUP };
+
+	return session->is_ending || poll(&socket, 1, 0) > 0;
+}

@@ -1,9 +1,6 @@
 #include <pollux/app.h>
 #include <pollux/vhost.h>
 
-/* Weak until lib/vhost has it. */
-int plx_vhost_set_socket_dir(const char *dir, struct plx_error *error) __attribute__((weak));
-
 int main(int argc, char **argv)
 {
 	static const struct plx_app_flag flags[] = {

@@ -135,11 +135,14 @@ void plx_rpc_save_call(json_t *config, const char *method, json_t *params)
 
 static bool defaults_make_a_call(const struct plx_rpc_shape *shape)
 {
+	bool has_any = false;
+
 	for (size_t i = 0; i < shape->count; i++) {
 		if (shape->params[i].is_required && !shape->params[i].has_default)
 			return false;
+		has_any |= shape->params[i].has_default || shape->params[i].shape;
 	}
-	return true;
+	return has_any;
 }
 
 void rpc_methods_save_remembered(const char *component, json_t *config)

@@ -25,7 +25,11 @@ C_TYPES = {
     "strings": "struct plx_rpc_strings ",
     "map": "struct plx_rpc_map ",
 }
-SAVING = {True: "PLX_RPC_SAVE_IF_SET", "given": "PLX_RPC_SAVE_IF_GIVEN", False: "PLX_RPC_SAVE_NEVER"}
+SAVING = {
+    True: "PLX_RPC_SAVE_IF_SET",
+    "given": "PLX_RPC_SAVE_IF_GIVEN",
+    False: "PLX_RPC_SAVE_NEVER",
+}
 
 
 def text(value: str) -> str:

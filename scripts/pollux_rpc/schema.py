@@ -30,7 +30,7 @@ FORM_TYPES = {
 FILE_KEYS = "decode_error groups methods refused"
 METHOD_KEYS = (
     "help params include state aliases result decode_error ignore_unknown waits remember handler "
-    "policy why"
+    "policy why output"
 )
 PARAM_KEYS = (
     "type help required default min max values zero_is_unset legacy save policy accept why "
@@ -94,6 +94,27 @@ class Param:
             self.members = folder.params(f"{owner}_{name}", [self.group] if self.group else [], raw)
         self._check(where)
 
+    def notes(self) -> list[str]:
+        """Sentences on its values, for the help and the reference."""
+        notes = []
+        if self.values:
+            notes.append(f"{'One' if self.type == 'enum' else 'Any'} of {', '.join(self.values)}.")
+        if self.is_bounded:
+            unit = {"string": " bytes", "strings": " items"}.get(self.type, "")
+            is_open = self.max == INTEGER_RANGES.get(self.type, INTEGER_RANGES["u64"])[1]
+            notes.append(
+                f"At least {self.min}{unit}." if is_open else f"{self.min} to {self.max}{unit}."
+            )
+        if self.default:
+            is_all = self.default == self.values
+            notes.append(f"Default {'all' if is_all else json.dumps(self.default)}.")
+        if self.policy == "tuning":
+            notes.append("Has no effect.")
+        if self.policy == "refused":
+            others = "".join(f" and {json.dumps(value)}" for value in self.accept)
+            notes.append(f"Only the default{others} can be given.")
+        return notes
+
     def _check(self, where: str) -> None:
         require(self.type != "enum" or self.values, where, "an enum needs values")
         require(self.type != "object" or self.members, where, "an object needs a group or params")
@@ -114,6 +135,7 @@ class Method:
         self.state: str = choice(raw, "state", ["runtime", "startup", "any"], name)
         self.aliases: list[str] = raw.get("aliases", [])
         self.result: str = raw.get("result", "")
+        self.output: str = choice(raw, "output", ["plain", "json", "words", "none"], name)
         self.decode_error: int = choice(raw, "decode_error", [-32602, -32603], name)
         self.ignore_unknown: bool = raw.get("ignore_unknown", False)
         self.waits: bool = raw.get("waits", False)
@@ -182,3 +204,23 @@ def all_folders() -> list[Folder]:
     patterns = ("lib/*/rpc*.json", "module/*/*/rpc*.json", "app/*/rpc*.json")
     paths = {file.parent for pattern in patterns for file in ROOT.glob(pattern)}
     return [Folder(path) for path in sorted(paths)]
+
+
+class Catalogue:
+    """Every folder's methods, by name and by alias."""
+
+    def __init__(self) -> None:
+        self.owners: dict[str, tuple[Folder, str]] = {}
+        self.refusals: dict[str, str] = {}
+        for folder in all_folders():
+            for name, raw in folder.raw_methods.items():
+                self.owners |= dict.fromkeys([name, *raw.get("aliases", [])], (folder, name))
+            for name, aliases, why in folder.refused():
+                self.refusals |= dict.fromkeys([name, *aliases], why)
+
+    def names(self) -> list[str]:
+        return [spelling for spelling, (_, name) in self.owners.items() if spelling == name]
+
+    def method(self, spelling: str) -> Method:
+        folder, name = self.owners[spelling]
+        return folder.method(name)

@@ -1,0 +1,1 @@
+module/vhost/scsi.uses := scsi

@@ -1,0 +1,191 @@
+/* The device type: its sessions and queues, and how it is shown and saved. */
+#include "internal.h"
+#include "rpc_schema.h"
+
+static uint64_t features(struct plx_vhost_controller *controller)
+{
+	return 1U << VIRTIO_SCSI_F_HOTPLUG | 1U << VIRTIO_SCSI_F_CHANGE;
+}
+
+static json_t *describe_target(const struct scsi_target *target)
+{
+	int number = target->number;
+	json_t *entry = json_pack("{s:i, s:i, s:o, s:[{s:i, s:s?}]}", "scsi_dev_num", number, "id",
+				  number, "target_name", json_sprintf("Target %d", number), "luns",
+				  "id", 0, "bdev_name", target->bdev_name);
+
+	if (!target->nexus)
+		json_object_set_new(entry, "draining", json_true());
+	return entry;
+}
+
+static json_t *describe(struct plx_vhost_controller *base)
+{
+	json_t *list = json_array();
+
+	for (unsigned number = 0; number < MAX_TARGETS; number++) {
+		const struct scsi_target *target = as_controller(base)->targets[number];
+
+		if (target)
+			json_array_append_new(list, describe_target(target));
+	}
+	return list;
+}
+
+/* The socket opens last, so that a VM that reconnects never finds a disk missing. */
+static void save(struct plx_vhost_controller *base, json_t *calls)
+{
+	char cpumask[PLX_CPUSET_TEXT_BYTES];
+	struct rpc_vhost_create_scsi_controller create = {
+		.ctrlr = base->name,
+		.cpumask = plx_cpuset_format(&base->cores, cpumask),
+		.delay = true,
+	};
+
+	rpc_vhost_create_scsi_controller_save(calls, &create);
+	for (unsigned number = 0; number < MAX_TARGETS; number++) {
+		const struct scsi_target *target = as_controller(base)->targets[number];
+
+		if (!target || !target->nexus)
+			continue;
+		struct rpc_vhost_scsi_controller_add_target add = {
+			.ctrlr = base->name,
+			.scsi_target_num = number,
+			.bdev_name = target->bdev_name,
+		};
+		rpc_vhost_scsi_controller_add_target_save(calls, &add);
+	}
+	if (plx_vhost_controller_is_listening(base))
+		rpc_vhost_start_scsi_controller_save(
+			calls, &(struct rpc_vhost_start_scsi_controller){ .ctrlr = base->name });
+}
+
+static void open_session(struct plx_vhost_session *session)
+{
+	plx_list_append(&as_controller(session->controller)->sessions, &as_session(session)->link);
+}
+
+static void reset_session(struct plx_vhost_session *base)
+{
+	struct scsi_controller *controller = as_controller(base->controller);
+
+	as_session(base)->has_driver = false;
+	as_session(base)->unsent_events = 0;
+	/* After a migration the VM lives on in another session, and keeps what it reserved. */
+	plx_list_for_each(struct scsi_session, session, &controller->sessions, link) {
+		if (&session->base != base)
+			return;
+	}
+	for (unsigned number = 0; number < MAX_TARGETS; number++) {
+		const struct scsi_target *target = controller->targets[number];
+
+		if (target && target->nexus)
+			plx_scsi_nexus_lost(target->nexus);
+	}
+}
+
+static void close_session(struct plx_vhost_session *session)
+{
+	reset_session(session);
+	plx_list_remove(&as_session(session)->link);
+}
+
+static void stop_queue(struct plx_vhost_queue *base)
+{
+	struct scsi_queue *queue = as_queue(base);
+
+	if (base->index == EVENT_QUEUE)
+		as_session(base->session)->event_queue = NULL;
+	for (unsigned number = 0; number < MAX_TARGETS; number++) {
+		if (queue->paths[number])
+			plx_scsi_path_close(queue->paths[number]);
+		queue->paths[number] = NULL;
+	}
+}
+
+static int start_queue(struct plx_vhost_queue *queue, struct plx_error *error)
+{
+	const struct scsi_controller *controller = as_controller(queue->session->controller);
+
+	if (queue->index == EVENT_QUEUE) {
+		vhost_scsi_start_events(queue);
+		return 0;
+	}
+	for (unsigned number = 0; number < MAX_TARGETS; number++) {
+		const struct scsi_target *target = controller->targets[number];
+
+		if (!target || !target->nexus)
+			continue;
+		int code = plx_scsi_path_open(target->nexus, queue->reactor,
+					      &as_queue(queue)->paths[number], error);
+		if (code) {
+			stop_queue(queue);
+			return code;
+		}
+	}
+	return 0;
+}
+
+static void destroy(struct plx_vhost_controller *controller)
+{
+	vhost_scsi_close_targets(as_controller(controller));
+}
+
+static void handle(struct plx_vhost_queue *queue, struct plx_vhost_request **requests,
+		   unsigned count)
+{
+	if (plx_likely(queue->index >= FIRST_REQUEST_QUEUE)) {
+		vhost_scsi_handle_commands(as_queue(queue), requests, count);
+		return;
+	}
+	for (unsigned i = 0; i < count; i++) {
+		if (queue->index == CONTROL_QUEUE)
+			vhost_scsi_handle_control(requests[i]);
+		else
+			vhost_scsi_fill_event(requests[i]);
+	}
+}
+
+static void reject(struct plx_vhost_request *request)
+{
+	if (request->queue->index == CONTROL_QUEUE)
+		vhost_scsi_fail_control(request);
+	else if (request->queue->index == EVENT_QUEUE)
+		vhost_scsi_skip_event_buffer(request);
+	else
+		vhost_scsi_fail_command(request);
+}
+
+/* QEMU keeps the configuration space of this type of device itself. */
+const struct plx_vhost_type vhost_scsi_type = {
+	.name = "scsi",
+	.controller_bytes = sizeof(struct scsi_controller),
+	.session_bytes = sizeof(struct scsi_session),
+	.queue_bytes = sizeof(struct scsi_queue),
+	.request_bytes = sizeof(struct scsi_request),
+	.features = features,
+	.describe = describe,
+	.save = save,
+	.open_session = open_session,
+	.reset_session = reset_session,
+	.close_session = close_session,
+	.start_queue = start_queue,
+	.stop_queue = stop_queue,
+	.destroy = destroy,
+	.handle = handle,
+	.reject = reject,
+};
+
+static void save_all(json_t *calls)
+{
+	plx_vhost_save(&vhost_scsi_type, calls);
+}
+
+static void shut_down(void)
+{
+	plx_vhost_shut_down(&vhost_scsi_type);
+}
+
+/* It has no state, but SPDK's clients and saved configurations name it. */
+PLX_COMPONENT(scsi, .depends_on = { "bdev" });
+PLX_COMPONENT(vhost_scsi, .depends_on = { "scsi" }, .save = save_all, .fini = shut_down);

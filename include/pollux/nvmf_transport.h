@@ -74,7 +74,7 @@ struct plx_nvmf_queue {
 
 	/* The core's own, on the reactor. */
 	uint8_t state;
-	uint16_t sq_head;
+	uint16_t sq_head, masked_oncs;
 	uint32_t holds, namespace_count, max_io_bytes;
 	const struct nvmf_command *commands;
 	const _Atomic uint8_t *access;
@@ -86,6 +86,7 @@ struct plx_nvmf_queue {
 	/* The core's own, in control tasks. */
 	struct nvmf_controller *controller;
 	struct plx_list port_link, controller_link;
+	bool is_retired; /* it has given up the hold that it had for being open */
 	struct plx_task task;
 };
 

@@ -316,6 +316,7 @@ enum plx_nvme_register {
 #define PLX_NVME_CAP_CSS_IO_SETS (UINT64_C(1) << 43)
 #define PLX_NVME_CAP_MPSMIN(cap) ((uint32_t)((cap) >> 48 & 0xf)) /* pages of 4096 << this */
 #define PLX_NVME_CAP_MPSMAX(cap) ((uint32_t)((cap) >> 52 & 0xf))
+#define PLX_NVME_CAP_CRWMS (UINT64_C(1) << 59) /* CRTO holds the time to become ready */
 
 enum plx_nvme_cc {
 	PLX_NVME_CC_ENABLE = 1 << 0,

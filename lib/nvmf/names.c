@@ -1,0 +1,104 @@
+/* The names that users type: NQNs and addresses. */
+#include "target.h"
+
+#include <ctype.h>
+#include <netdb.h>
+
+#define DIGITS "0123456789"
+#define MAX_LABEL_LENGTH 63
+
+static bool starts_with(const char *text, const char *prefix)
+{
+	return !strncmp(text, prefix, strlen(prefix));
+}
+
+/* Labels separated by dots, then a colon and something more. */
+static bool is_domain_and_name(const char *text)
+{
+	for (;;) {
+		size_t length = 0;
+
+		while (isalnum((unsigned char)text[length]) || text[length] == '-')
+			length++;
+		if (!length || length > MAX_LABEL_LENGTH)
+			return false;
+		if (text[length] != '.')
+			return text[length] == ':' && text[length + 1];
+		text += length + 1;
+	}
+}
+
+static bool is_nqn(const char *nqn)
+{
+	struct plx_uuid uuid;
+
+	if (!strcmp(nqn, PLX_NVMF_DISCOVERY_NQN))
+		return true;
+	if (starts_with(nqn, PLX_NVMF_UUID_NQN_PREFIX))
+		return plx_uuid_parse(&uuid, nqn + strlen(PLX_NVMF_UUID_NQN_PREFIX));
+	return starts_with(nqn, "nqn.") && strspn(nqn + 4, DIGITS) == 4 && nqn[8] == '-' &&
+	       strspn(nqn + 9, DIGITS) == 2 && nqn[11] == '.' && is_domain_and_name(nqn + 12);
+}
+
+int nvmf_nqn_check(const char *nqn, const char *field, struct plx_error *error)
+{
+	if (strlen(nqn) > PLX_NVME_NQN_MAX_LENGTH)
+		return nvmf_refuse(error, "invalid_nqn", field,
+				   "An NQN has at most %d bytes; this one has %zu.",
+				   PLX_NVME_NQN_MAX_LENGTH, strlen(nqn));
+	if (!is_nqn(nqn))
+		return nvmf_refuse(error, "invalid_nqn", field,
+				   "'%s' is not an NQN. Write nqn.YYYY-MM.reverse.domain:name, or "
+				   "%s and a UUID.",
+				   nqn, PLX_NVMF_UUID_NQN_PREFIX);
+	return 0;
+}
+
+static int parse_port(struct plx_nvmf_address *address, const char *text, struct plx_error *error)
+{
+	unsigned long port = text && !text[strspn(text, DIGITS)] ? strtoul(text, NULL, 10) : 0;
+
+	if (!port || port > UINT16_MAX)
+		return nvmf_refuse(error, "invalid_address", "trsvcid",
+				   "trsvcid must be a port from 1 to 65535, such as \"4420\".");
+	snprintf(address->trsvcid, sizeof(address->trsvcid), "%lu", port);
+	return 0;
+}
+
+/* Writes the canonical form, so that two spellings of an address find the same port. */
+static bool parse_ip(struct plx_nvmf_address *address, const char *text)
+{
+	struct addrinfo hints = { .ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM }, *found;
+	char bare[sizeof(address->traddr)];
+	int length = strnlen(text, sizeof(bare));
+	bool has_brackets = text[0] == '[' && text[length - 1] == ']';
+
+	snprintf(bare, sizeof(bare), "%.*s", length - 2 * has_brackets, text + has_brackets);
+	if (getaddrinfo(bare, NULL, &hints, &found))
+		return false;
+	address->adrfam = found->ai_family == AF_INET ? PLX_NVMF_ADRFAM_IPV4 : PLX_NVMF_ADRFAM_IPV6;
+	int result = getnameinfo(found->ai_addr, found->ai_addrlen, address->traddr,
+				 sizeof(address->traddr), NULL, 0, NI_NUMERICHOST);
+	freeaddrinfo(found);
+	return !result;
+}
+
+int nvmf_address_parse(struct plx_nvmf_address *address, enum plx_nvmf_adrfam adrfam,
+		       const char *traddr, const char *trsvcid, struct plx_error *error)
+{
+	*address = (struct plx_nvmf_address){ 0 };
+	if (!parse_ip(address, traddr))
+		return nvmf_refuse(error, "invalid_address", "traddr",
+				   "'%s' is not a numeric IPv4 or IPv6 address.", traddr);
+	if (adrfam && adrfam != address->adrfam)
+		return nvmf_refuse(error, "invalid_address", "adrfam",
+				   "%s is an %s address; say so in adrfam, or leave that out.",
+				   traddr,
+				   address->adrfam == PLX_NVMF_ADRFAM_IPV4 ? "IPv4" : "IPv6");
+	return parse_port(address, trsvcid, error);
+}
+
+bool nvmf_address_is_wildcard(const struct plx_nvmf_address *address)
+{
+	return !strcmp(address->traddr, "0.0.0.0") || !strcmp(address->traddr, "::");
+}

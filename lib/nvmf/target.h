@@ -1,0 +1,215 @@
+/*
+ * The target's objects: transports, ports, subsystems and namespaces. Everything here needs the
+ * control lock, unless it says otherwise. Controllers and their commands are in controller.h.
+ */
+#pragma once
+
+#include <pollux/nvmf_transport.h>
+#include <pollux/rpc.h>
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define NVMF_NQN_BYTES (PLX_NVME_NQN_MAX_LENGTH + 1)
+#define NVMF_KEEP_ALIVE_UNIT_MS 100
+
+/* Fails a method as SPDK does for nearly every mistake: with "Invalid parameters". */
+#define nvmf_refuse(error, ...) plx_fail(error, PLX_RPC_INVALID_PARAMS, __VA_ARGS__)
+
+PLX_LOG_FLAG_DECLARE(nvmf);
+
+struct nvmf_transport {
+	struct plx_nvmf_transport base;
+	struct rpc_nvmf_create_transport *params;
+	struct plx_list link;
+};
+
+/* Freed when it has neither listeners nor queues. */
+struct nvmf_port {
+	struct plx_nvmf_port base;
+	uint16_t id;
+	unsigned listener_count, queue_count;
+	bool is_open;
+	struct plx_list queues, link;
+};
+
+struct nvmf_listener {
+	struct nvmf_port *port;
+	struct plx_list link;
+};
+
+struct nvmf_host {
+	char nqn[NVMF_NQN_BYTES];
+	struct plx_list link;
+};
+
+/* One reactor's way to a namespace. */
+struct nvmf_lane {
+	_Alignas(PLX_CACHE_LINE) struct plx_bdev_channel *channel;
+	_Atomic uint32_t pending; /* written by that reactor alone */
+};
+
+struct nvmf_namespace_ids {
+	uint32_t nsid;
+	struct plx_uuid uuid;
+	uint8_t nguid[16], eui64[8];
+};
+
+enum nvmf_namespace_state { NVMF_NS_OPENING, NVMF_NS_ACTIVE, NVMF_NS_DRAINING };
+
+struct nvmf_namespace {
+	/* Reactors read these, and the lanes. */
+	_Atomic uint64_t num_blocks;
+	uint32_t serial; /* tells it from every other that had its NSID */
+	uint8_t block_shift;
+	bool can_unmap;
+
+	enum nvmf_namespace_state state;
+	struct nvmf_namespace_ids ids;
+	struct nvmf_subsystem *subsystem;
+	struct plx_bdev_handle *bdev;
+	unsigned pins; /* tasks that use it across a yield */
+	struct plx_task reaper;
+	struct nvmf_lane lanes[]; /* by reactor index */
+};
+
+struct nvmf_subsystem_options {
+	char serial_number[21], model_number[41];
+	uint32_t max_namespaces;
+	uint16_t min_cntlid, max_cntlid;
+	uint32_t dmrsl;
+	uint8_t wzsl;
+};
+
+struct nvmf_subsystem {
+	char nqn[NVMF_NQN_BYTES];
+	struct nvmf_subsystem_options options;
+	bool is_discovery, allows_any_host;
+	bool is_draining; /* deleted, and listed until its last reference goes */
+	unsigned references;
+
+	/* By NSID - 1. A reactor reads a slot only when its controller's access mask allows. */
+	struct nvmf_namespace **namespaces;
+	uint32_t highest_nsid; /* that it has ever had */
+
+	struct plx_list listeners, hosts, controllers, link;
+	struct plx_names hosts_by_nqn, controllers_by_id;
+	uint16_t last_cntlid;
+	struct plx_nvmf_tally retired; /* of the queues that have gone */
+};
+
+/* What nvmf_get_stats reports of a reactor's past. */
+struct nvmf_reactor_history {
+	uint64_t admin_queues, io_queues;
+	struct plx_nvmf_tally retired;
+};
+
+struct nvmf_target {
+	struct plx_list transports, ports, subsystems;
+	struct nvmf_subsystem *discovery;
+	uint64_t discovery_generation;
+	struct plx_cpuset cores; /* those that serve queues */
+	uint16_t crdt[3];	 /* constant once running, so reactors may read it */
+	struct nvmf_reactor_history history[PLX_MAX_REACTORS];
+};
+
+extern struct nvmf_target nvmf_target;
+
+/* ---- target.c ---- */
+
+/* Yields until `is_gone`. Fails with -EBUSY, naming `what`, on a timeout or at shutdown. */
+int nvmf_wait_for_drain(bool (*is_gone)(void *arg), void *arg, uint64_t timeout_ms,
+			const char *what, struct plx_error *error);
+/* To call on a reactor, so as to know that it has finished its pass. */
+void nvmf_do_nothing(void *arg);
+/* Parses poll_groups_mask, which may be NULL. */
+int nvmf_cores_parse(struct plx_cpuset *cores, const char *mask, struct plx_error *error);
+
+/* ---- transport.c ---- */
+
+struct nvmf_transport *nvmf_transport_find(const char *name);
+/* Yields. On success the transport owns `params`, which it keeps to be saved. */
+int nvmf_transport_create(const char *name, const struct plx_nvmf_transport_options *options,
+			  struct rpc_nvmf_create_transport *params, struct plx_error *error);
+void nvmf_transports_destroy(void);
+
+static inline struct nvmf_port *nvmf_port_of(const struct plx_nvmf_queue *queue)
+{
+	return plx_container_of(queue->port, struct nvmf_port, base);
+}
+
+struct nvmf_port *nvmf_port_find(const struct nvmf_transport *transport,
+				 const struct plx_nvmf_address *address);
+/* Both yield. They count a listener; the first opens the port and the last closes it. */
+int nvmf_port_get(struct nvmf_transport *transport, const struct plx_nvmf_address *address,
+		  struct nvmf_port **port, struct plx_error *error);
+void nvmf_port_put(struct nvmf_port *port);
+void nvmf_port_free_if_unused(struct nvmf_port *port);
+
+/* ---- names.c ---- */
+
+int nvmf_nqn_check(const char *nqn, const char *field, struct plx_error *error);
+/* An `adrfam` of 0 accepts either family. */
+int nvmf_address_parse(struct plx_nvmf_address *address, enum plx_nvmf_adrfam adrfam,
+		       const char *traddr, const char *trsvcid, struct plx_error *error);
+bool nvmf_address_is_wildcard(const struct plx_nvmf_address *address);
+
+/* ---- subsystem.c ---- */
+
+/* Finds a draining one too. */
+struct nvmf_subsystem *nvmf_subsystem_find(const char *nqn);
+int nvmf_subsystem_create(const char *nqn, const struct nvmf_subsystem_options *options,
+			  struct nvmf_subsystem **subsystem, struct plx_error *error);
+/* Yields, but does not wait for the drain. */
+void nvmf_subsystem_delete(struct nvmf_subsystem *subsystem);
+void nvmf_subsystem_put(struct nvmf_subsystem *subsystem);
+/* Fails if it is being deleted, as it may be after any yield. */
+int nvmf_subsystem_check_live(const struct nvmf_subsystem *subsystem, struct plx_error *error);
+
+bool nvmf_subsystem_allows_host(const struct nvmf_subsystem *subsystem, const char *hostnqn);
+void nvmf_subsystem_set_any_host(struct nvmf_subsystem *subsystem, bool is_allowed);
+int nvmf_subsystem_add_host(struct nvmf_subsystem *subsystem, const char *hostnqn,
+			    struct plx_error *error);
+/* Disconnects the host too; its commands that the disks already have may still be running. */
+int nvmf_subsystem_remove_host(struct nvmf_subsystem *subsystem, const char *hostnqn,
+			       struct plx_error *error);
+
+struct nvmf_listener *nvmf_subsystem_find_listener(const struct nvmf_subsystem *subsystem,
+						   const struct nvmf_port *port);
+/* Both yield. */
+int nvmf_subsystem_add_listener(struct nvmf_subsystem *subsystem, struct nvmf_transport *transport,
+				const struct plx_nvmf_address *address, struct plx_error *error);
+void nvmf_subsystem_remove_listener(struct nvmf_subsystem *subsystem,
+				    struct nvmf_listener *listener);
+
+/* ---- namespace.c ---- */
+
+bool nvmf_id_is_zero(const uint8_t *id, size_t bytes);
+/* NULL unless it is active. */
+struct nvmf_namespace *nvmf_namespace_find(const struct nvmf_subsystem *subsystem, uint32_t nsid);
+/* Yields. Chooses the NSID, UUID and NGUID where they are zero in `ids`, and says what it chose. */
+int nvmf_namespace_add(struct nvmf_subsystem *subsystem, const char *bdev_name,
+		       struct nvmf_namespace_ids *ids, struct plx_error *error);
+/* No command starts on it once this returns. It keeps its slot until it has drained. */
+void nvmf_namespace_remove(struct nvmf_namespace *ns);
+/* Yields. Returns false, having logged why, if cached writes may not be on the medium. */
+bool nvmf_namespace_flush(struct nvmf_namespace *ns);
+
+/* ---- discovery.c ---- */
+
+void nvmf_discovery_changed(void);
+
+/* ---- rpc_*.c ---- */
+
+void nvmf_transports_save(json_t *config);
+void nvmf_subsystems_save(json_t *config);
+void nvmf_namespaces_save(json_t *config, const struct nvmf_subsystem *subsystem);
+json_t *nvmf_namespaces_describe(const struct nvmf_subsystem *subsystem);
+json_t *nvmf_address_describe(const struct plx_nvmf_transport *transport,
+			      const struct plx_nvmf_address *address);
+/* The subsystem that a method names, or NULL and an error. Only a getter takes a draining one. */
+struct nvmf_subsystem *nvmf_subsystem_to_read(const char *nqn, struct plx_error *error);
+struct nvmf_subsystem *nvmf_subsystem_to_change(const char *nqn, struct plx_error *error);

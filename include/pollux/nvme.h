@@ -96,7 +96,9 @@ struct plx_nvme_options {
 	char hostnqn[PLX_NVME_NQN_TEXT_BYTES];
 	struct plx_uuid hostid;
 	char hostaddr[257], hostsvcid[33];
+	uint32_t ack_timeout_ms; /* for data that the peer does not acknowledge; 0: the system's */
 	bool header_digest, data_digest;
+	bool keeps_flow_control; /* do not ask the controller to turn it off */
 	uint8_t tos;
 };
 
@@ -133,6 +135,10 @@ void plx_nvme_disconnect(struct plx_nvme_ctrlr *ctrlr);
  * Neither raises an event. Read the namespaces again before submitting more: they may differ.
  */
 int plx_nvme_reset(struct plx_nvme_ctrlr *ctrlr, struct plx_error *error);
+
+/* While it is down: where a controller on a fabric is to be found at its next reset. */
+void plx_nvme_set_address(struct plx_nvme_ctrlr *ctrlr, const struct plx_nvme_trid *trid,
+			  const char *hostaddr, const char *hostsvcid);
 
 enum plx_nvme_state { PLX_NVME_DOWN, PLX_NVME_STARTING, PLX_NVME_UP, PLX_NVME_REMOVED };
 

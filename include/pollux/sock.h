@@ -43,8 +43,9 @@ int plx_sock_connect(struct plx_sock *sock, const union plx_sock_address *to,
 /* 0 once connected, -EINPROGRESS until then, or why it failed (which it tells only once). */
 int plx_sock_connect_status(struct plx_sock *sock);
 
-/* Zero leaves the kernel's default. Both return 0 or a negative errno. */
+/* Zero leaves the kernel's default. Each returns 0 or a negative errno. */
 int plx_sock_set_priority(struct plx_sock *sock, int priority);
+int plx_sock_set_tos(struct plx_sock *sock, uint8_t type_of_service);
 int plx_sock_set_ack_timeout(struct plx_sock *sock, uint32_t timeout_ms);
 
 /* Either may be NULL. Returns 0 or a negative errno. */
@@ -52,6 +53,8 @@ int plx_sock_get_addresses(const struct plx_sock *sock, union plx_sock_address *
 			   union plx_sock_address *peer);
 /* Harmless on one that is closed. */
 void plx_sock_close(struct plx_sock *sock);
+/* Closes it with a reset, so that what the kernel has not yet delivered never is. */
+void plx_sock_abort(struct plx_sock *sock);
 
 /* ---- On any one thread at a time ---- */
 

@@ -93,6 +93,14 @@ int plx_sock_set_priority(struct plx_sock *sock, int priority)
 	return set_option(sock->fd, SOL_SOCKET, SO_PRIORITY, priority);
 }
 
+int plx_sock_set_tos(struct plx_sock *sock, uint8_t type_of_service)
+{
+	/* The first fails on an IPv4 socket. */
+	if (!set_option(sock->fd, IPPROTO_IPV6, IPV6_TCLASS, type_of_service))
+		return 0;
+	return set_option(sock->fd, IPPROTO_IP, IP_TOS, type_of_service);
+}
+
 int plx_sock_set_ack_timeout(struct plx_sock *sock, uint32_t timeout_ms)
 {
 	return set_option(sock->fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
@@ -104,6 +112,15 @@ void plx_sock_close(struct plx_sock *sock)
 	if (sock->fd >= 0)
 		close(sock->fd);
 	sock->fd = -1;
+}
+
+void plx_sock_abort(struct plx_sock *sock)
+{
+	const struct linger at_once = { .l_onoff = 1 };
+
+	if (sock->fd >= 0)
+		setsockopt(sock->fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+	plx_sock_close(sock);
 }
 
 void plx_sock_shut_down(struct plx_sock *sock)

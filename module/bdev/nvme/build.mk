@@ -1,0 +1,1 @@
+module/bdev/nvme.uses := nvme

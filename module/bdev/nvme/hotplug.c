@@ -3,6 +3,9 @@
 
 #include <stdio.h>
 
+#pragma weak plx_nvme_hotplug_start
+#pragma weak plx_nvme_hotplug_stop
+
 static struct plx_nvme_hotplug *hotplug;
 static uint64_t period_us = 100000; /* kept only to be saved again */
 
@@ -47,7 +50,8 @@ void hotplug_stop(void)
 	struct plx_nvme_hotplug *stopping = hotplug;
 
 	hotplug = NULL;
-	plx_nvme_hotplug_stop(stopping);
+	if (stopping)
+		plx_nvme_hotplug_stop(stopping);
 }
 
 void hotplug_save(json_t *config)

@@ -151,7 +151,7 @@ static void reject(struct plx_vhost_request *request)
 	if (request->queue->index == CONTROL_QUEUE)
 		vhost_scsi_fail_control(request);
 	else if (request->queue->index == EVENT_QUEUE)
-		vhost_scsi_skip_event_buffer(request);
+		plx_vhost_complete(request, 0);
 	else
 		vhost_scsi_fail_command(request);
 }

@@ -63,12 +63,6 @@ void vhost_scsi_fill_event(struct plx_vhost_request *request)
 	demand_buffers(session);
 }
 
-void vhost_scsi_skip_event_buffer(struct plx_vhost_request *request)
-{
-	demand_buffers(as_session(request->queue->session));
-	plx_vhost_complete(request, 0);
-}
-
 struct announcement {
 	struct scsi_session *session;
 	enum scsi_event event;

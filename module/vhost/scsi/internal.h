@@ -105,7 +105,6 @@ void vhost_scsi_fail_command(struct plx_vhost_request *request);
 void vhost_scsi_handle_control(struct plx_vhost_request *request);
 void vhost_scsi_fail_control(struct plx_vhost_request *request);
 void vhost_scsi_fill_event(struct plx_vhost_request *request);
-void vhost_scsi_skip_event_buffer(struct plx_vhost_request *request);
 
 /* event.c: in a control task, with the controller locked. They do not yield. */
 void vhost_scsi_start_events(struct plx_vhost_queue *queue);

@@ -11,12 +11,13 @@ enum {
 	MAX_DRIVE_SHUTDOWN_US = 60000000,
 };
 
-/* On the heap, with its own copy of the data, so that the caller can give up on it. */
+/* On the heap, as is any copy of the data, so that the caller can give up on it. */
 struct execution {
 	struct plx_nvme_request request;
 	struct plx_nvme_qpair *qpair;
 	const struct plx_nvme_call *call;
 	struct iovec iov;
+	void *copy;
 	struct plx_list link;
 	uint16_t status;
 	_Atomic bool is_done;
@@ -94,28 +95,8 @@ static void execution_submit(void *arg)
 
 static void execution_free(struct execution *execution)
 {
-	plx_dma_free(execution->iov.iov_base);
+	plx_dma_free(execution->copy);
 	free(execution);
-}
-
-static struct execution *execution_create(struct plx_nvme_qpair *qpair,
-					  const struct plx_nvme_call *call, uint32_t bytes)
-{
-	struct execution *execution = calloc(1, sizeof(*execution));
-
-	if (!execution)
-		return NULL;
-	execution->request.done = execution_done;
-	execution->qpair = qpair;
-	execution->call = call;
-	if (!bytes)
-		return execution;
-	execution->iov =
-		(struct iovec){ plx_dma_zalloc(bytes, PLX_PAGE_BYTES, PLX_NUMA_ANY), bytes };
-	if (execution->iov.iov_base)
-		return execution;
-	free(execution);
-	return NULL;
 }
 
 void nvme_free_abandoned(struct plx_nvme_ctrlr *ctrlr)
@@ -138,38 +119,76 @@ static int report_status(struct plx_nvme_ctrlr *ctrlr, uint8_t opcode, uint16_t 
 	return status;
 }
 
+/* Returns 0 if the command has ended. Otherwise the execution is no longer the caller's. */
+static int execution_run(struct execution *execution, uint64_t timeout_us, struct plx_error *error)
+{
+	struct plx_nvme_qpair *qpair = execution->qpair;
+	struct plx_nvme_ctrlr *ctrlr = qpair->ctrlr;
+
+	if (is_hopeless(ctrlr)) {
+		execution_free(execution);
+		return nvme_fail_down(ctrlr, error);
+	}
+	execution->request.done = execution_done;
+	plx_reactor_call(qpair->reactor, execution_submit, execution);
+	int outcome = nvme_wait(ctrlr, execution_is_done, execution, timeout_us,
+				"the answer to a command", error);
+	if (outcome == -ETIMEDOUT)
+		nvme_ctrlr_fail(ctrlr, "command 0x%02x on queue %u had no answer in time",
+				execution->call->opcode, qpair->id);
+	if (outcome)
+		plx_list_append(&ctrlr->core->abandoned, &execution->link);
+	return outcome;
+}
+
+static int execution_finish(struct execution *execution, struct plx_error *error)
+{
+	int outcome = report_status(execution->qpair->ctrlr, execution->call->opcode,
+				    execution->status, error);
+
+	execution_free(execution);
+	return outcome;
+}
+
 int nvme_execute(struct plx_nvme_qpair *qpair, const struct plx_nvme_call *call, void *data,
 		 uint32_t bytes, uint64_t *result, uint64_t timeout_us, struct plx_error *error)
 {
-	struct plx_nvme_ctrlr *ctrlr = qpair->ctrlr;
 	unsigned direction = PLX_NVME_DIRECTION_OF(
 		call->opcode == PLX_NVME_OPCODE_FABRICS ? call->nsid : call->opcode);
+	struct execution *execution = malloc(sizeof(*execution));
+	void *copy = bytes ? plx_dma_zalloc(bytes, PLX_PAGE_BYTES, PLX_NUMA_ANY) : NULL;
 
-	if (is_hopeless(ctrlr))
-		return nvme_fail_down(ctrlr, error);
-	struct execution *execution = execution_create(qpair, call, bytes);
-	if (!execution)
+	if (!execution || (bytes && !copy)) {
+		free(execution);
+		plx_dma_free(copy);
 		return plx_fail_no_memory(error);
-	if (bytes && direction & PLX_NVME_TO_CONTROLLER)
-		memcpy(execution->iov.iov_base, data, bytes);
-	plx_reactor_call(qpair->reactor, execution_submit, execution);
-
-	int outcome = nvme_wait(ctrlr, execution_is_done, execution, timeout_us,
-				"the answer to a command", error);
-	if (outcome) {
-		if (outcome == -ETIMEDOUT)
-			nvme_ctrlr_fail(ctrlr, "command 0x%02x on queue %u had no answer in time",
-					call->opcode, qpair->id);
-		plx_list_append(&ctrlr->core->abandoned, &execution->link);
-		return outcome;
 	}
+	*execution = (struct execution){
+		.qpair = qpair, .call = call, .iov = { copy, bytes }, .copy = copy
+	};
+	if (bytes && direction & PLX_NVME_TO_CONTROLLER)
+		memcpy(copy, data, bytes);
+	int outcome = execution_run(execution, timeout_us, error);
+	if (outcome)
+		return outcome;
 	if (bytes && direction & PLX_NVME_TO_HOST && !execution->status)
-		memcpy(data, execution->iov.iov_base, bytes);
+		memcpy(data, copy, bytes);
 	if (result)
 		*result = execution->request.result;
-	outcome = report_status(ctrlr, call->opcode, execution->status, error);
-	execution_free(execution);
-	return outcome;
+	return execution_finish(execution, error);
+}
+
+int nvme_lend(struct plx_nvme_ctrlr *ctrlr, const struct plx_nvme_call *call, void *memory,
+	      uint32_t bytes, struct plx_error *error)
+{
+	struct execution *execution = malloc(sizeof(*execution));
+
+	if (!execution)
+		return plx_fail_no_memory(error);
+	*execution =
+		(struct execution){ .qpair = ctrlr->admin, .call = call, .iov = { memory, bytes } };
+	int outcome = execution_run(execution, ctrlr->info.options.admin_timeout_us, error);
+	return outcome ? outcome : execution_finish(execution, error);
 }
 
 int plx_nvme_admin(struct plx_nvme_ctrlr *ctrlr, const struct plx_nvme_call *call, void *data,

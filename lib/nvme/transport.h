@@ -166,6 +166,12 @@ void nvme_qpair_fail(struct plx_nvme_qpair *qpair, const char *format, ...) PLX_
 int nvme_execute(struct plx_nvme_qpair *qpair, const struct plx_nvme_call *call, void *data,
 		 uint32_t bytes, uint64_t *result, uint64_t timeout_us, struct plx_error *error);
 /*
+ * An admin command that gives the controller DMA memory to keep, such as a ring: `memory` is not
+ * copied. Unless the controller refuses it, free that only once the controller has let go.
+ */
+int nvme_lend(struct plx_nvme_ctrlr *ctrlr, const struct plx_nvme_call *call, void *memory,
+	      uint32_t bytes, struct plx_error *error);
+/*
  * As plx_task_wait_until(), but it also ends, with an error that gives the cause, when the
  * controller fails or is cancelled. A timeout's error reads "... waiting for <what>".
  */

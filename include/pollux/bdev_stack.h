@@ -11,14 +11,21 @@
 
 struct plx_bdev_stack;
 
-/* Nested first in a block from calloc(), which is freed with the device. */
+/* All else about a layer comes from the base. */
+struct plx_bdev_layer_options {
+	const char *name, *product_name;
+	struct plx_uuid uuid; /* zero: one that follows from the name and the base's */
+	uint64_t offset_blocks, num_blocks;
+	const void *tag; /* for the type's own use */
+};
+
 struct plx_bdev_layer {
 	struct plx_bdev bdev;
-	uint64_t offset_blocks;
-
-	/* The stack's own. */
 	struct plx_bdev_stack *stack;
-	struct plx_list link;
+	uint64_t offset_blocks;
+	const void *tag;
+
+	struct plx_list link; /* the stack's own */
 };
 
 /* Nested first in a layer's context on one reactor, which begins zeroed. */
@@ -39,10 +46,11 @@ struct plx_bdev_stack_type {
 	/* Optional. Appends the call that creates the stack. */
 	void (*save)(json_t *config, const void *params);
 	/* Optional. As in struct plx_bdev_ops. */
-	void (*describe)(struct plx_bdev_layer *layer, json_t *driver_specific);
+	void (*describe)(const struct plx_bdev_layer *layer, json_t *driver_specific);
 
 	/* The rest is for a filter: one layer that covers its base, grows with it and resets it. */
 	size_t channel_bytes;
+	void (*init_channel)(void *channel); /* in a control task */
 	enum plx_io_status (*submit)(void *channel, struct plx_bdev_io *io);
 	/* Optional. Also called before the channel closes, to stop its timers. */
 	void (*abort)(void *channel, enum plx_io_status status);
@@ -64,11 +72,11 @@ struct plx_bdev_stack *plx_bdev_stack_find(const struct plx_bdev_stack_type *typ
 void *plx_bdev_stack_params(const struct plx_bdev_stack *stack);
 const char *plx_bdev_stack_base_name(const struct plx_bdev_stack *stack);
 
-/*
- * For `build`. Set the layer's offset and, in its `info`, the name, product name, size and perhaps
- * UUID; the rest comes from the base. Takes `layer` even if it fails.
- */
-int plx_bdev_stack_add(struct plx_bdev_stack *stack, struct plx_bdev_layer *layer,
+/* As a JSON array. */
+json_t *plx_bdev_stack_layer_names(const struct plx_bdev_stack *stack);
+
+/* For `build`. */
+int plx_bdev_stack_add(struct plx_bdev_stack *stack, const struct plx_bdev_layer_options *options,
 		       struct plx_error *error);
 
 /* ---- On the channel's reactor ---- */

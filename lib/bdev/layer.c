@@ -130,6 +130,8 @@ static int open_channel(struct plx_bdev *bdev, struct plx_reactor *reactor,
 	channel->own = own;
 	plx_list_init(&channel->spares);
 	plx_list_append(&channel->spares, &first->io.link);
+	if (type_of(channel)->init_channel)
+		type_of(channel)->init_channel(channel);
 
 	int result = plx_bdev_channel_open(layer->stack->base, reactor, &channel->base, error);
 	if (result)

@@ -140,10 +140,10 @@ int plx_bdev_stack_create(const struct plx_bdev_stack_type *type, const char *na
 	else
 		plx_log_notice("The %s '%s' waits for a bdev named %s", type->name, name,
 			       base_name);
-	if (result)
-		dismantle(stack, true);
-	else
+	if (!result)
 		plx_list_append(&stacks, &stack->link);
+	if (result || (stack->base && plx_list_is_empty(&stack->layers)))
+		dismantle(stack, true);
 	return result;
 }
 
@@ -186,20 +186,33 @@ const char *plx_bdev_stack_base_name(const struct plx_bdev_stack *stack)
 	return plx_bdev_info(stack->base)->name;
 }
 
-int plx_bdev_stack_add(struct plx_bdev_stack *stack, struct plx_bdev_layer *layer,
+json_t *plx_bdev_stack_layer_names(const struct plx_bdev_stack *stack)
+{
+	json_t *names = json_array();
+
+	plx_list_for_each(struct plx_bdev_layer, layer, &stack->layers, link)
+		json_array_append_new(names, json_string(layer->bdev.info.name));
+	return names;
+}
+
+int plx_bdev_stack_add(struct plx_bdev_stack *stack, const struct plx_bdev_layer_options *options,
 		       struct plx_error *error)
 {
 	const struct plx_bdev_info *base = plx_bdev_info(stack->base);
-	struct plx_bdev *bdev = &layer->bdev;
-	struct plx_bdev_info own = bdev->info;
+	struct plx_bdev_layer *layer = malloc(sizeof(*layer));
 
-	bdev->info = *base;
-	bdev->info.name = own.name;
-	bdev->info.product_name = own.product_name;
-	bdev->info.num_blocks = own.num_blocks;
-	bdev->info.uuid = own.uuid;
-	if (plx_uuid_is_zero(&own.uuid))
-		plx_uuid_derive(&bdev->info.uuid, &base->uuid, own.name, strlen(own.name));
+	if (!layer)
+		return plx_fail_no_memory(error);
+	*layer = (struct plx_bdev_layer){ { *base }, stack, options->offset_blocks, options->tag };
+
+	struct plx_bdev *bdev = &layer->bdev;
+	bdev->info.name = options->name;
+	bdev->info.product_name = options->product_name;
+	bdev->info.num_blocks = options->num_blocks;
+	bdev->info.uuid = options->uuid;
+	if (plx_uuid_is_zero(&options->uuid))
+		plx_uuid_derive(&bdev->info.uuid, &base->uuid, options->name,
+				strlen(options->name));
 	if (base->optimal_io_boundary && layer->offset_blocks % base->optimal_io_boundary)
 		bdev->info.optimal_io_boundary = 0;
 
@@ -208,7 +221,6 @@ int plx_bdev_stack_add(struct plx_bdev_stack *stack, struct plx_bdev_layer *laye
 	bdev->limits.fua_types = PLX_IO_ALL_TYPES;
 	bdev->ops = is_filter(stack) ? &bdev_filter_ops : &bdev_range_ops;
 	bdev->skips_examine = true;
-	layer->stack = stack;
 
 	int result = plx_bdev_register(bdev, error);
 	if (result)

@@ -35,6 +35,16 @@ static bool replace_with_zeroes(const struct plx_mem_region *mapping)
 		    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED;
 }
 
+static void pass_on(int number, siginfo_t *info, void *context)
+{
+	if (earlier_action.sa_flags & SA_SIGINFO) {
+		earlier_action.sa_sigaction(number, info, context);
+		return;
+	}
+	sigaction(number, &earlier_action, NULL);
+	(void)raise(number);
+}
+
 static void on_bus_error(int number, siginfo_t *info, void *context)
 {
 	int saved_errno = errno;
@@ -44,11 +54,8 @@ static void on_bus_error(int number, siginfo_t *info, void *context)
 	/* The owner hears first, so that no other thread takes the zeroes for the guest's data. */
 	if (window)
 		window->fault->notify(window->fault);
-	if (!window || !replace_with_zeroes(&window->mapping)) {
-		sigaction(SIGBUS, &earlier_action, NULL);
-		if (!is_fault) /* a fault happens again by itself */
-			(void)raise(SIGBUS);
-	}
+	if (!window || !replace_with_zeroes(&window->mapping))
+		pass_on(number, info, context);
 	errno = saved_errno;
 }
 

@@ -1,0 +1,64 @@
+"""A virtio-blk driver on one queue of the vhost-user front end."""
+
+import struct
+from collections.abc import Sequence
+
+from harness.virtqueue import Buffer, Request, Virtqueue
+
+IN, OUT, FLUSH, GET_ID, DISCARD, WRITE_ZEROES = 0, 1, 4, 8, 11, 13
+OK, IOERR, UNSUPP = 0, 1, 2
+F_RO, F_FLUSH, F_DISCARD, F_WRITE_ZEROES = 1 << 5, 1 << 9, 1 << 13, 1 << 14
+SECTOR = 512
+
+
+def header(kind: int, sector: int = 0) -> bytes:
+    return struct.pack("<IIQ", kind, 0, sector)
+
+
+def sector_range(sector: int, count: int, flags: int = 0) -> bytes:
+    return struct.pack("<QII", sector, count, flags)
+
+
+def status(request: Request) -> int:
+    last = request.writable[-1]
+    return request.memory.read(last.address + last.size - 1, 1)[0]
+
+
+class Disk:
+    def __init__(self, queue: Virtqueue, indirect: bool = False) -> None:
+        self.queue, self.indirect = queue, indirect
+
+    def submit(
+        self,
+        kind: int,
+        sector: int = 0,
+        readable: Sequence[bytes | Buffer] = (),
+        writable: Sequence[int | Buffer] = (),
+    ) -> Request:
+        return self.queue.submit([header(kind, sector), *readable], [*writable, 1], self.indirect)
+
+    def run(
+        self,
+        kind: int,
+        sector: int = 0,
+        readable: Sequence[bytes | Buffer] = (),
+        writable: Sequence[int | Buffer] = (),
+    ) -> int:
+        """Returns the status."""
+        request = self.submit(kind, sector, readable, writable)
+        self.queue.wait(request)
+        return status(request)
+
+    def finish(self, *requests: Request) -> None:
+        """Waits for requests that must succeed."""
+        self.queue.wait(*requests)
+        assert [status(request) for request in requests] == [OK] * len(requests)
+
+    def read(self, sector: int, *parts: int | Buffer) -> bytes:
+        request = self.submit(IN, sector, writable=parts)
+        self.finish(request)
+        assert request.written == sum(buffer.size for buffer in request.writable)
+        return request.data[:-1]
+
+    def write(self, sector: int, *parts: bytes | Buffer) -> None:
+        self.finish(self.submit(OUT, sector, parts))

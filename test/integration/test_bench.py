@@ -1,0 +1,53 @@
+"""The benchmarks run and can fail. Their figures are not judged here."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from harness import ROOT, unavailable
+
+NQN = "nqn.2016-06.io.spdk:cnode1"
+
+
+@pytest.fixture
+def bench(build):
+    def run(script, *args):
+        argv = [ROOT / "test/bench" / script, *args]
+        return subprocess.check_output(
+            argv, env=os.environ | {"POLLUX_BUILD": str(build)}, text=True
+        )
+
+    if not os.sched_getaffinity(0) >= {0, 1}:
+        unavailable("cores 0 and 1")
+    return run
+
+
+def test_compare_holds_the_daemon_against_the_floor(bench, build, size):
+    pattern = size("^tcp-mixed$", ".")
+    lines = bench("compare", f"pollux={build}/bin", "-w", pattern, "-n1", "-t0.2", "--json")
+    results = [json.loads(line) for line in lines.splitlines()]
+    assert "tcp-mixed" in [result["workload"] for result in results]
+    for result in results:
+        iops = result["iops"]
+        assert result["ratios"]["floor"] == pytest.approx(iops["pollux"] / iops["floor"], abs=0.02)
+
+
+def test_footprint_reports_each_figure(bench, build):
+    output = bench("footprint", build / "bin", "-c16", "-s10", "-t0.1")
+    assert re.fullmatch(
+        r"idle-cpu +[\d.]+% of a core with 2 hosts on 16 connections\n"
+        r"subsystems +[\d.]+ s for 10, .*\n"
+        r"connection-memory +-?[\d.]+ KiB for each of 16 .*\n",
+        output,
+    )
+
+
+def test_tcpload_notices_a_disk_that_forgets(nvmf_tgt, build):
+    nvmf_tgt.bdev_null_create(name="null", num_blocks=64, block_size=4096)
+    port = nvmf_tgt.export_tcp(NQN, "null")
+    argv = [build / "test/bench/tcpload", "-V", "-p", str(port), "-n", NQN]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    assert done.returncode and "wrong data in block" in done.stderr

@@ -15,6 +15,7 @@ enum {
 	/* Each needs a thread. Past the limit a waiting call holds up its own connection. */
 	MAX_WAITING_CALLS = 2048,
 	MAX_BATCH_CALLS = 65536,
+	MAX_BATCH_REPLY_MIB = 32,
 };
 
 /* One request or batch. It ends with its last call. */
@@ -22,6 +23,7 @@ struct exchange {
 	struct rpc_connection *connection;
 	json_t *request;
 	json_t *replies; /* of a batch */
+	size_t reply_bytes;
 	unsigned holders;
 };
 
@@ -43,10 +45,12 @@ static unsigned waiting_calls;
 
 static void answer(struct exchange *exchange, json_t *reply)
 {
-	if (exchange->replies)
-		json_array_append_new(exchange->replies, reply);
-	else
+	if (!exchange->replies) {
 		rpc_connection_send(exchange->connection, reply);
+		return;
+	}
+	exchange->reply_bytes += json_dumpb(reply, NULL, 0, JSON_COMPACT);
+	json_array_append_new(exchange->replies, reply);
 }
 
 static void exchange_release(struct exchange *exchange)
@@ -80,6 +84,10 @@ static void run(const struct call *call)
 	plx_log_debug(rpc, "Calling %s", call->method->name);
 	if (rpc_connections_are_stopping())
 		plx_error_set(&error, -ESHUTDOWN, "stopping", NULL, "The daemon is shutting down.");
+	else if (call->exchange->reply_bytes > MAX_BATCH_REPLY_MIB * PLX_MIB)
+		plx_error_set(&error, -E2BIG, "reply_too_large", NULL,
+			      "Not run: the batch's replies have passed %d MiB. Split it.",
+			      MAX_BATCH_REPLY_MIB);
 	else
 		result = rpc_method_invoke(call->method, call->params, &error);
 	finish(call, result, &error);

@@ -171,6 +171,14 @@ def test_a_request_past_a_limit_is_refused(daemon, make):
     assert [reply["error"]["code"] for reply in exchange(daemon, make())] == [-32600]
 
 
+@pytest.mark.full
+def test_a_batch_stops_running_once_its_replies_are_too_large(daemon):
+    [replies] = exchange(daemon, encode([request(n, "rpc_get_methods") for n in range(65536)]))
+    assert len(replies) == 65536
+    assert "result" in replies[0]
+    assert replies[-1]["error"]["data"]["reason"] == "reply_too_large"
+
+
 def test_replies_wait_for_a_client_that_reads_late(daemon):
     calls = [request(n, "rpc_get_methods") for n in range(1024)]
     assert ids(exchange(daemon, encode(*calls))) == list(range(1024))

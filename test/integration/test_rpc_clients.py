@@ -1,0 +1,161 @@
+"""scripts/rpc.py, and SPDK's own client from PyPI."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from pollux_rpc.arguments import MethodParser
+from pollux_rpc.schema import Catalogue
+from spdk import spdk_rpc
+
+from harness import ROOT, free_port
+from harness.clients import RPC_PY, SPDK_RPC, run_client
+
+NQN = "nqn.2018-09.io.spdk:cnode1"
+CATALOGUE = Catalogue()
+
+
+def params_of(line):
+    name, *words = line.split()
+    return MethodParser(CATALOGUE.method(name)).parse_params(words)
+
+
+@pytest.fixture(scope="module")
+def daemon(start_module_daemon):
+    return start_module_daemon("nvmf_tgt")
+
+
+@pytest.mark.parametrize("client", [RPC_PY, SPDK_RPC], ids=["rpc.py", "spdk-rpc"])
+def test_a_target_is_built_saved_and_loaded(start_daemon, client):
+    first = start_daemon("spdk_tgt")
+    script = f"""
+        # Comments and empty lines are skipped.
+        bdev_malloc_create 1 512
+
+        bdev_null_create Null0 16 4096
+        bdev_split_create Malloc0 2
+        nvmf_create_transport -t tcp
+        nvmf_create_subsystem {NQN} -s SPDK001 -a -m 8
+        nvmf_subsystem_add_ns {NQN} Malloc0p0
+        nvmf_subsystem_add_host {NQN} {NQN}-host
+        nvmf_subsystem_add_listener {NQN} -t tcp -f ipv4 -s {free_port()} -a 127.0.0.1
+        vhost_create_blk_controller blk Null0
+        vhost_create_scsi_controller scsi
+        vhost_scsi_controller_add_target scsi -1 Malloc0p1
+    """
+    built = run_client(first, stdin=script, client=client)
+    assert built.stdout == "Malloc0\nNull0\nMalloc0p0 Malloc0p1\n0\n", built.stderr
+
+    failed = run_client(first, "bdev_get_bdevs", "-b", "missing", client=client)
+    assert failed.returncode == 1
+    assert '"message": "No such device"' in failed.stdout
+
+    saved = run_client(first, "save_config").stdout
+    subsystems = first.nvmf_get_subsystems()
+    first.stop()
+    second = start_daemon("spdk_tgt", "--wait-for-rpc")
+    assert run_client(second, "load_config", stdin=saved, client=client).returncode == 0
+    assert second.nvmf_get_subsystems() == subsystems
+    again = run_client(second, "save_config", client=client).stdout
+    assert json.loads(again)["subsystems"] == json.loads(saved)["subsystems"]
+
+
+def test_every_flag_of_spdks_client_is_ours_too():
+    missing = []
+    for name, theirs in spdk_rpc.create_parser()[1].choices.items():
+        if name not in CATALOGUE.owners or name == "iscsi_set_options":
+            continue
+        ours = MethodParser(CATALOGUE.method(name))._option_string_actions
+        for flag, action in theirs._option_string_actions.items():
+            same = ours.get(flag.replace("_", "-"))
+            if not same or (same.nargs == 0) != (action.nargs == 0):
+                missing.append(f"{name} {flag}")
+    assert not missing
+
+
+@pytest.mark.parametrize(
+    ("line", "params"),
+    [
+        ("construct_null_bdev N 10240 4096", {"name": "N", "num_blocks": 2621440, "block_size": 4096}),
+        ("bdev_malloc_create 0.5 -b M 0x200", {"name": "M", "num_blocks": 1024, "block_size": 512}),
+        ("construct_aio_bdev /f -r a 512", {"filename": "/f", "name": "a", "readonly": True, "block_size": 512}),
+        ("set_bdev_qos_limit a --rw_ios_per_sec=2000", {"name": "a", "rw_ios_per_sec": 2000}),
+        ("get_bdevs_iostat --names a,b", {"names": ["a", "b"]}),
+        ("nvmf_subsystem_allow_any_host n --disable", {"nqn": "n", "allow_any_host": False}),
+        ("nvmf_subsystem_allow_any_host n --allow-any-host", {"nqn": "n", "allow_any_host": True}),
+        ("nvmf_create_transport -t TCP -o -p 4", {"trtype": "TCP", "c2h_success": False, "max_qpairs_per_ctrlr": 4}),
+        ("nvmf_set_crdt -t2 5", {"crdt2": 5}),
+        ("nvmf_set_config -p sanitize", {"admin_cmd_passthru": {"sanitize": True}}),
+        (
+            "nvmf_subsystem_add_listener discovery -t tcp -a ::1",
+            {"nqn": "nqn.2014-08.org.nvmexpress.discovery", "listen_address": {"trtype": "tcp", "traddr": "::1"}},
+        ),
+        (
+            "construct_nvme_bdev -t PCIe -b N -a 0000:60:00.0 -l -1",
+            {"trtype": "PCIe", "name": "N", "traddr": "0000:60:00.0", "ctrlr_loss_timeout_sec": -1},
+        ),
+    ],
+)
+def test_command_lines_old_and_new(line, params):
+    assert params_of(line) == params
+
+
+def test_every_command_has_help():
+    for name in CATALOGUE.names():
+        assert name in MethodParser(CATALOGUE.method(name)).format_help()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "complaint"),
+    [
+        ("bdev_get_bdev", 1, "Did you mean bdev_get_bdevs?"),
+        ("construct_raid_bdev -n x", 1, "no RAID"),
+        ("bdev_malloc_create 1 0", 2, "block_size"),
+        ("bdev_malloc_create inf 512", 2, "size_mib"),
+        ("nvmf_create_transport", 2, "--trtype is required"),
+        ("log_set_level loud", 1, "level must be one of"),
+        ("-t 0.05 bdev_get_bdevs -b never -t 1000", 1, "No reply in 0.05 s"),
+        ("-r 1 -s no.sock spdk_get_version", 1, "Is the daemon running?"),
+    ],
+)
+def test_mistakes_are_explained(daemon, line, status, complaint):
+    result = run_client(daemon, *line.split())
+    assert result.returncode == status
+    assert complaint in result.stderr
+
+
+def test_a_script_stops_at_its_first_failure_and_a_batch_does_not(daemon):
+    script = "\ufeffbdev_null_create {0}1 1 512\r\nbdev_null_delete x\r\nbdev_null_create {0}2 1 512"
+    for flags, prefix in (([], "script"), (["-b"], "batch")):
+        result = run_client(daemon, *flags, stdin=script.format(prefix))
+        assert result.returncode == 1
+        assert "line 2" in result.stderr
+    assert [bdev["name"] for bdev in daemon.bdev_get_bdevs()] == ["script1", "batch1", "batch2"]
+
+
+def test_dry_run_sends_nothing(daemon):
+    shown = run_client(daemon, "--dry-run", "kill_instance", "SIGKILL").stdout
+    assert json.loads(shown.removeprefix("Request:"))["method"] == "spdk_kill_instance"
+    assert daemon.spdk_get_version()
+
+
+def test_server_mode_gives_a_status_for_each_line(daemon):
+    result = run_client(daemon, "--server", stdin="log_get_level\nlog_set_level\n'\nlog_get_level\n")
+    assert result.stdout.split() == ['"NOTICE"', *(f"**STATUS={n}" for n in (0, 1, 1)), '"NOTICE"', "**STATUS=0"]
+
+
+def test_plugin(daemon, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "def spdk_rpc_plugin_initialize(subparsers):\n"
+        "    show = lambda args: print(args.client.call('log_get_level'))\n"
+        "    subparsers.add_parser('level').set_defaults(func=show)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert run_client(daemon, "--plugin", "mine", "level").stdout == "NOTICE\n"
+
+
+def test_the_reference_is_up_to_date():
+    command = [sys.executable, "-m", "pollux_rpc.reference", "--check"]
+    result = subprocess.run(command, cwd=ROOT / "scripts", capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr

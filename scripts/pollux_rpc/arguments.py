@@ -76,6 +76,9 @@ class MethodParser(argparse.ArgumentParser):
             self._add_option(option)
         for option in self.options:
             self._add_flags(option, option.spare, argparse.SUPPRESS)
+            if option.param.type == "bool":
+                negated = hyphenated(f"no_{option.param.name}")
+                self._add_flags(option, [negated], argparse.SUPPRESS, turns_off=True)
 
     def _add_option(self, option: Option) -> None:
         param = option.param

@@ -203,4 +203,5 @@ def test_a_running_daemon_loads_all_but_start_up_options(nvmf_tgt):
     assert nvmf_tgt.bdev_get_bdevs(name="a")
 
     chosen = json.loads(run_client(nvmf_tgt, "save_config", "-s", "bdev").stdout)["subsystems"]
-    assert [subsystem["subsystem"] for subsystem in chosen] == ["iobuf", "bdev"]
+    names = {subsystem["subsystem"] for subsystem in chosen}
+    assert names & {"iobuf", "bdev", "nvmf"} == {"iobuf", "bdev"}

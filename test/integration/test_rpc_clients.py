@@ -1,11 +1,14 @@
 """scripts/rpc.py, and SPDK's own client from PyPI."""
 
+import argparse
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from pollux_rpc.arguments import MethodParser
+from pollux_rpc.reference import flattened
 from pollux_rpc.schema import Catalogue
 from spdk import spdk_rpc
 
@@ -61,17 +64,56 @@ def test_a_target_is_built_saved_and_loaded(start_daemon, client):
     assert json.loads(again)["subsystems"] == json.loads(saved)["subsystems"]
 
 
-def test_every_flag_of_spdks_client_is_ours_too():
-    missing = []
-    for name, theirs in spdk_rpc.create_parser()[1].choices.items():
+def sample_lines(parser):
+    """For each flag, a command line that has it and whatever is required."""
+
+    def words(action, flag=()):
+        return [*flag, *([] if action.nargs == 0 else [str(next(iter(action.choices or "7")))])]
+
+    actions = [action for action in parser._actions if action.dest != "help"]
+    needed = [action for action in actions if action.required or not action.option_strings]
+    needed += [group._group_actions[0] for group in parser._mutually_exclusive_groups if group.required]
+    yield [word for action in needed for word in words(action, action.option_strings[:1])]
+    for action in actions:
+        others = [other for other in needed if other.dest != action.dest]
+        base = [word for other in others for word in words(other, other.option_strings[:1])]
+        yield from (base + words(action, [flag]) for flag in action.option_strings)
+
+
+def leaves(params, path=()):
+    for key, value in params.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*path, key))
+        elif value is not None:
+            yield (*path, key), value
+
+
+def test_spdks_client_and_ours_read_every_flag_alike():
+    differences = []
+    for name, parser in spdk_rpc.create_parser()[1].choices.items():
         if name not in CATALOGUE.owners or name == "iscsi_set_options":
             continue
-        ours = MethodParser(CATALOGUE.method(name))._option_string_actions
-        for flag, action in theirs._option_string_actions.items():
-            same = ours.get(flag.replace("_", "-"))
-            if not same or (same.nargs == 0) != (action.nargs == 0):
-                missing.append(f"{name} {flag}")
-    assert not missing
+        method = CATALOGUE.method(name)
+        known = {
+            (*path[:-1], spelling): path
+            for path, param in flattened(method.params, ())
+            for spelling in (param.name, *param.legacy)
+        }
+        for words in sample_lines(parser):
+            client = mock.MagicMock()
+            with mock.patch("json.dumps"):
+                args = parser.parse_args(words, argparse.Namespace(client=client))
+                args.func(args)
+            sent = dict(leaves(client.method_calls[0].kwargs))
+            try:
+                ours = dict(leaves(MethodParser(method).parse_params(words)))
+            except SystemExit:
+                differences.append(f"{name} {words}: refused")
+                continue
+            theirs = {known.get(path, path): value for path, value in sent.items()}
+            if sent.keys() - known.keys() or any(theirs.get(p) != ours[p] for p in ours):
+                differences.append(f"{name} {words}: {ours} != {sent}")
+    assert not differences, "\n".join(differences)
 
 
 @pytest.mark.parametrize(

@@ -1,2 +1,2 @@
 $(dir).uses := app nvmf
-$(dir).modules := bdev $(if $(wildcard lib/nvmf/*.c),nvmf)
+$(dir).modules := bdev nvmf

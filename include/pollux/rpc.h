@@ -92,4 +92,4 @@ bool plx_components_are_ready(void);
 /* ---- Calls from inside the program. These yield if the method does. ---- */
 
 /* Borrows `params`, which may be NULL. Returns the result, or NULL with `error` filled in. */
-json_t *plx_rpc_call(const char *method, json_t *params, struct plx_error *error);
+json_t *plx_rpc_call(const char *name, json_t *params, struct plx_error *error);

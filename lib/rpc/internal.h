@@ -18,7 +18,7 @@ struct plx_rpc_method *rpc_method_find(const char *name);
 /* The same for a call, which fails if the method is missing, refused or not allowed to a client. */
 struct plx_rpc_method *rpc_method_resolve(const char *name, bool is_client,
 					  struct plx_error *error);
-json_t *rpc_method_invoke(struct plx_rpc_method *method, json_t *params, struct plx_error *error);
+json_t *rpc_method_invoke(struct plx_rpc_method *method, json_t *json, struct plx_error *error);
 int rpc_methods_allow_only(const char *list, struct plx_error *error);
 void rpc_methods_save_remembered(const char *component, json_t *config);
 

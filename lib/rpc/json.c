@@ -87,8 +87,10 @@ json_t *rpc_parse(char *text, size_t bytes, struct plx_error *error)
 			return json;
 	} while (json_error_code(&problem) == json_error_numeric_overflow &&
 		 tries++ < MAX_HUGE_NUMBERS && replace_huge_number(text, (size_t)problem.position));
+	bool has_nul = json_error_code(&problem) == json_error_null_character;
 	return plx_rpc_fail(error, PLX_RPC_PARSE_ERROR, "bad_json", NULL, "line %d, column %d: %s.",
-			    problem.line, problem.column, problem.text);
+			    problem.line, problem.column,
+			    has_nul ? "a string may not hold the NUL character" : problem.text);
 }
 
 static const char *usual_message(int code)

@@ -61,7 +61,7 @@ static int take_lock(void)
 {
 	for (;;) {
 		int fd = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-		struct stat locked;
+		struct stat locked = { 0 };
 
 		if (fd < 0)
 			return -1;

@@ -32,6 +32,10 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
+def no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
 def read_json(source: str | None) -> Any:
     """`source` is a file's name, JSON itself, or None for standard input."""
     limit = MAX_FILE_MIB << 20
@@ -47,7 +51,7 @@ def read_json(source: str | None) -> Any:
             raise ValueError(f"it is larger than {MAX_FILE_MIB} MiB")
         text = data.decode(json.detect_encoding(data))
         text = re.sub(STRING_OR_COMMENT, blank_comment, text, flags=re.DOTALL)
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return json.loads(text, object_pairs_hook=without_repeats, parse_constant=no_constant)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise CommandError(f"{name}: {where}: {error.msg}.") from None

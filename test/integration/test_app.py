@@ -1,13 +1,16 @@
 """The daemons' flags, their start and end, and the framework's own methods."""
 
+import contextlib
 import os
 import signal
 import subprocess
 
 import pytest
 
-from harness import Daemon, wait_for
+from harness import Daemon, RpcError, nvme_command
+from harness.nvme_tcp import Controller
 
+NQN = "nqn.2026-01.test.pollux:app"
 CPU = min(os.sched_getaffinity(0))
 
 
@@ -85,9 +88,9 @@ def test_a_file_in_the_sockets_place_is_kept(run, tmp_path):
 
 def test_spdks_tuning_flags_pass_with_a_notice(start_daemon):
     flags = (
-        "-i 1 -e 0xFFFF --num-trace-entries 0 -n 4 --iova-mode va --base-virtaddr 0x200000000 -d -g "
+        "-i 1 -e 0xFFFF --num-trace-entries 0 -n 4 --iova-mode va --base-virtaddr 0x200000000 "
         "--msg-mempool-size 4096 --env-context=--legacy-mem -R --enforce-numa --interrupt-mode -u "
-        "-s 1G -f pid -S . -L rpc"
+        "-d -g -s 1G -f pid -S . -L rpc"
     )
     daemon = start_daemon("spdk_tgt", *flags.split())
     assert "--shm-id has no effect" in daemon.log
@@ -154,16 +157,22 @@ def test_kill_instance_answers_first(nvmf_tgt, name, status):
     assert nvmf_tgt.wait() == status
 
 
-def test_rpc_is_served_when_others_have_every_descriptor(start_daemon):
-    daemon = start_daemon("nvmf_tgt")
-    with daemon.connect():
-        wait_for(lambda: daemon.descriptors() == daemon.descriptors())
-        in_use = {int(name) for name in os.listdir(f"/proc/{daemon.pid}/fd")}
-        lowest_free = min(set(range(len(in_use) + 1)) - in_use)
-        subprocess.run(["prlimit", f"--pid={daemon.pid}", f"--nofile={lowest_free}:"], check=True)
-        for _ in range(10):
-            assert daemon.spdk_get_version()
-    subprocess.run(["prlimit", f"--pid={daemon.pid}", "--nofile=1024:"], check=True)
+def test_devices_past_the_descriptor_limit(start_daemon):
+    daemon = start_daemon("nvmf_tgt", prefix=["prlimit", "--nofile=48"])
+    port = daemon.export_tcp(NQN, daemon.bdev_malloc_create(num_blocks=8, block_size=512))
+    with daemon.no_leaks(), Controller(port, NQN) as controller, contextlib.ExitStack() as stack:
+        queue, data = controller.io_queue(), os.urandom(512)
+        queue.check(nvme_command.write(0, data))
+        with pytest.raises(RpcError) as refusal:
+            for _ in range(48):
+                name = daemon.bdev_malloc_create(num_blocks=8, block_size=512)
+                stack.callback(daemon.bdev_malloc_delete, name=name)
+        assert refusal.value.data["reason"] == "descriptor_limit"
+        assert "ulimit -n" in refusal.value.data["hint"]
+        # Two idle clients take what the failed call left, so that the next needs the reserve.
+        with daemon.connect(), daemon.connect():
+            assert daemon.bdev_get_bdevs(name=name)
+        assert queue.check(nvme_command.read(0, 1)).data == data
 
 
 def test_reports_have_exactly_the_keys_that_spdk_top_reads(daemon):
@@ -171,7 +180,10 @@ def test_reports_have_exactly_the_keys_that_spdk_top_reads(daemon):
     assert reactors["pid"] == daemon.pid
     assert [reactor["lcore"] for reactor in reactors["reactors"]] == [4, 3, 9]
     for reactor in reactors["reactors"]:
-        assert " ".join(sorted(reactor)) == "busy idle in_interrupt irq lcore lw_threads numa_id sys tid usr"
+        assert (
+            " ".join(sorted(reactor))
+            == "busy idle in_interrupt irq lcore lw_threads numa_id sys tid usr"
+        )
         assert set(reactor["lw_threads"][0]) == {"name", "id", "cpumask", "elapsed"}
         assert os.sched_getaffinity(reactor["tid"]) == {CPU}
     counts = {f"{kind}_pollers_count" for kind in ("active", "timed", "paused")}
@@ -179,6 +191,19 @@ def test_reports_have_exactly_the_keys_that_spdk_top_reads(daemon):
     assert set(threads[0]) == {"name", "id", "cpumask", "busy", "idle"} | counts
     assert [thread["cpumask"] for thread in threads] == ["10", "8", "200"]
     assert daemon.thread_get_stats()["threads"][0]["idle"] > threads[0]["idle"]
+
+
+def test_pollers_are_listed(nvmf_tgt):
+    def pollers():
+        [thread] = nvmf_tgt.thread_get_pollers()["threads"]
+        return thread["active_pollers"] + thread["timed_pollers"] + thread["paused_pollers"]
+
+    port, before = nvmf_tgt.export_tcp(NQN), len(pollers())
+    with Controller(port, NQN):
+        listed = pollers()
+    assert len(listed) > before
+    assert set(listed[0]) == {"name", "id", "state", "run_count", "busy_count"}
+    assert any(poller["busy_count"] for poller in listed)
 
 
 def test_scheduler(daemon):

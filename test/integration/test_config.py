@@ -137,6 +137,8 @@ def test_a_file_from_windows_with_comments(load, encoding):
         ('{"subsystems": []}\n/* open', "line 2, column 1"),
         ('{"subsystems": [], "subsystems": []}', "subsystems"),
         ("[Nvme]\n", "line 1"),
+        (config_of(disk("a", num_blocks=float("nan"))), "NaN"),
+        (config_of(disk("a\0")), "NUL character"),
         ("{}", '"subsystems"'),
         ('{"subsystems": [{"subsystem": "bdev"}]}', '"config"'),
         (config_of(pollux_format=2), "pollux_format"),
@@ -146,7 +148,7 @@ def test_a_file_from_windows_with_comments(load, encoding):
         (config_of({"method": "bdev_raid_create"}), "no RAID"),
         (config_of(disk("a", num_blocks=-1)), "num_blocks"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_broken_file_is_explained(load, text, complaint):
     assert complaint in load(text, fails=True)
@@ -193,7 +195,9 @@ def test_sigterm_while_the_configuration_waits(start_with):
 
 
 def test_a_running_daemon_loads_all_but_start_up_options(nvmf_tgt):
-    result = run_client(nvmf_tgt, "load_config", "-j", config_of({"method": "bdev_set_options"}, disk("a")))
+    result = run_client(
+        nvmf_tgt, "load_config", "-j", config_of({"method": "bdev_set_options"}, disk("a"))
+    )
     assert result.returncode == 0
     assert "bdev_set_options" in result.stderr
 

@@ -8,13 +8,13 @@ import sys
 from unittest import mock
 
 import pytest
-from pollux_rpc.arguments import MethodParser
-from pollux_rpc.reference import flattened
-from pollux_rpc.schema import Catalogue
 from spdk import spdk_rpc
 
 from harness import ROOT, free_port
 from harness.clients import RPC_PY, SPDK_RPC, run_client
+from pollux_rpc.arguments import MethodParser
+from pollux_rpc.reference import flattened
+from pollux_rpc.schema import Catalogue
 
 NQN = "nqn.2018-09.io.spdk:cnode1"
 CATALOGUE = Catalogue()
@@ -73,7 +73,9 @@ def sample_lines(parser):
 
     actions = [action for action in parser._actions if action.dest != "help"]
     needed = [action for action in actions if action.required or not action.option_strings]
-    needed += [group._group_actions[0] for group in parser._mutually_exclusive_groups if group.required]
+    needed += [
+        group._group_actions[0] for group in parser._mutually_exclusive_groups if group.required
+    ]
     yield [word for action in needed for word in words(action, action.option_strings[:1])]
     for action in actions:
         others = [other for other in needed if other.dest != action.dest]
@@ -95,6 +97,7 @@ def test_spdks_client_and_ours_read_every_flag_alike():
         if name not in CATALOGUE.owners or name == "iscsi_set_options":
             continue
         method = CATALOGUE.method(name)
+        our_parser = MethodParser(method)
         known = {
             (*path[:-1], spelling): path
             for path, param in flattened(method.params, ())
@@ -111,7 +114,7 @@ def test_spdks_client_and_ours_read_every_flag_alike():
             compared += 1
             sent = dict(leaves(client.method_calls[0].kwargs))
             try:
-                ours = dict(leaves(MethodParser(method).parse_params(words)))
+                ours = dict(leaves(our_parser.parse_params(words)))
             except SystemExit:
                 differences.append(f"{name} {words}: refused")
                 continue
@@ -125,19 +128,31 @@ def test_spdks_client_and_ours_read_every_flag_alike():
 @pytest.mark.parametrize(
     ("line", "params"),
     [
-        ("construct_null_bdev N 10240 4096", {"name": "N", "num_blocks": 2621440, "block_size": 4096}),
+        (
+            "construct_null_bdev N 10240 4096",
+            {"name": "N", "num_blocks": 2621440, "block_size": 4096},
+        ),
         ("bdev_malloc_create 0.5 -b M 0x200", {"name": "M", "num_blocks": 1024, "block_size": 512}),
-        ("construct_aio_bdev /f -r a 512", {"filename": "/f", "name": "a", "readonly": True, "block_size": 512}),
+        (
+            "construct_aio_bdev /f -r a 512",
+            {"filename": "/f", "name": "a", "readonly": True, "block_size": 512},
+        ),
         ("set_bdev_qos_limit a --rw_ios_per_sec=2000", {"name": "a", "rw_ios_per_sec": 2000}),
         ("get_bdevs_iostat --names a,b", {"names": ["a", "b"]}),
         ("nvmf_subsystem_allow_any_host n --disable", {"nqn": "n", "allow_any_host": False}),
         ("nvmf_subsystem_allow_any_host n --allow-any-host", {"nqn": "n", "allow_any_host": True}),
-        ("nvmf_create_transport -t TCP -o -p 4", {"trtype": "TCP", "c2h_success": False, "max_qpairs_per_ctrlr": 4}),
+        (
+            "nvmf_create_transport -t TCP -o -p 4",
+            {"trtype": "TCP", "c2h_success": False, "max_qpairs_per_ctrlr": 4},
+        ),
         ("nvmf_set_crdt -t2 5", {"crdt2": 5}),
         ("nvmf_set_config -p sanitize", {"admin_cmd_passthru": {"sanitize": True}}),
         (
             "nvmf_subsystem_add_listener discovery -t tcp -a ::1",
-            {"nqn": "nqn.2014-08.org.nvmexpress.discovery", "listen_address": {"trtype": "tcp", "traddr": "::1"}},
+            {
+                "nqn": "nqn.2014-08.org.nvmexpress.discovery",
+                "listen_address": {"trtype": "tcp", "traddr": "::1"},
+            },
         ),
         (
             "construct_nvme_bdev -t PCIe -b N -a 0000:60:00.0 -l -1",
@@ -174,7 +189,9 @@ def test_mistakes_are_explained(daemon, line, status, complaint):
 
 
 def test_a_script_stops_at_its_first_failure_and_a_batch_does_not(daemon):
-    script = "\ufeffbdev_null_create {0}1 1 512\r\nbdev_null_delete x\r\nbdev_null_create {0}2 1 512"
+    script = (
+        "\ufeffbdev_null_create {0}1 1 512\r\nbdev_null_delete x\r\nbdev_null_create {0}2 1 512"
+    )
     for flags, prefix in (([], "script"), (["-b"], "batch")):
         result = run_client(daemon, *flags, stdin=script.format(prefix))
         assert result.returncode == 1
@@ -189,8 +206,15 @@ def test_dry_run_sends_nothing(daemon):
 
 
 def test_server_mode_gives_a_status_for_each_line(daemon):
-    result = run_client(daemon, "--server", stdin="log_get_level\nlog_set_level\n'\nlog_get_level\n")
-    assert result.stdout.split() == ['"NOTICE"', *(f"**STATUS={n}" for n in (0, 1, 1)), '"NOTICE"', "**STATUS=0"]
+    result = run_client(
+        daemon, "--server", stdin="log_get_level\nlog_set_level\n'\nlog_get_level\n"
+    )
+    assert result.stdout.split() == [
+        '"NOTICE"',
+        *(f"**STATUS={n}" for n in (0, 1, 1)),
+        '"NOTICE"',
+        "**STATUS=0",
+    ]
 
 
 def test_plugin(daemon, tmp_path, monkeypatch):

@@ -80,7 +80,11 @@ def test_optional_members(daemon, extra):
 
 
 def test_notifications_run_and_get_no_reply(daemon):
-    quiet = [{"method": "log_set_level", "params": {"level": "INFO"}}, request(None), {"method": "x"}]
+    quiet = [
+        {"method": "log_set_level", "params": {"level": "INFO"}},
+        request(None),
+        {"method": "x"},
+    ]
     assert exchange(daemon, encode(*quiet, quiet)) == []
     assert daemon.log_get_level() == "INFO"
 
@@ -206,7 +210,9 @@ def test_waiting_calls_are_overtaken(start_daemon, size):
 def test_two_deletes_in_one_write(daemon):
     nqn = "nqn.2026-01.test.pollux:twice"
     daemon.nvmf_create_subsystem(nqn=nqn)
-    replies = exchange(daemon, encode(*(request(n, "nvmf_delete_subsystem", nqn=nqn) for n in (1, 2))))
+    replies = exchange(
+        daemon, encode(*(request(n, "nvmf_delete_subsystem", nqn=nqn) for n in (1, 2)))
+    )
     assert sorted("error" in reply for reply in replies) == [False, True]
 
 

@@ -37,11 +37,10 @@ struct sample {
 	} has;
 };
 
-#define PARAM(owner, member, kind, ...)                                 \
-	{                                                               \
-		.name = #member, .type = PLX_RPC_##kind,                \
-		.offset = offsetof(struct owner, member),               \
-		.has_offset = offsetof(struct owner, has.member), __VA_ARGS__ \
+#define PARAM(owner, member, kind, ...)                                                            \
+	{                                                                                          \
+		.name = #member, .type = PLX_RPC_##kind, .offset = offsetof(struct owner, member), \
+		.has_offset = offsetof(struct owner, has.member), __VA_ARGS__                      \
 	}
 
 static const char *const colours[] = { "Red", "Green", NULL };
@@ -58,7 +57,8 @@ static const struct plx_rpc_param sample_params[] = {
 	PARAM(sample, depth, U32, .min = 2, .max = 64, .has_default = true, .zero_is_unset = true,
 	      .legacy = (const char *const[]){ "old_depth", NULL }),
 	PARAM(sample, metadata, U32, .max = 99, .policy = PLX_RPC_REFUSED, .accept = "[7]"),
-	PARAM(sample, cache, U32, .max = 99, .policy = PLX_RPC_TUNING, .saving = PLX_RPC_SAVE_NEVER),
+	PARAM(sample, cache, U32, .max = 99, .policy = PLX_RPC_TUNING,
+	      .saving = PLX_RPC_SAVE_NEVER),
 	PARAM(sample, large, U64, .max = INT64_MAX),
 	PARAM(sample, node, I32, .min = INT32_MIN, .max = INT32_MAX),
 	PARAM(sample, on, BOOL),
@@ -123,10 +123,11 @@ static bool equals(json_t *taken, const char *text)
 
 TEST(every_type_survives_decoding_and_encoding)
 {
-	const char *all = "{'name':'x', 'small':255, 'depth':2, 'metadata':7, 'on':false,"
-			  "'large':9223372036854775807, 'node':-2147483648, 'colour':'Red',"
-			  "'uuid':'304c3d4c-7e9a-4995-bed1-4dbe83ae75b2', 'colours':['Green','Red'],"
-			  "'labels':{'a':'1','b':''}, 'place':{'host':'h','port':65535}}";
+	const char *all =
+		"{'name':'x', 'small':255, 'depth':2, 'metadata':7, 'on':false,"
+		"'large':9223372036854775807, 'node':-2147483648, 'colour':'Red',"
+		"'uuid':'304c3d4c-7e9a-4995-bed1-4dbe83ae75b2', 'colours':['Green','Red'],"
+		"'labels':{'a':'1','b':''}, 'place':{'host':'h','port':65535}}";
 
 	CU_ASSERT(equals(call("echo", all), all));
 }

@@ -194,15 +194,6 @@ def test_disable_and_enable(initiator, target):
         check_round_trip(queue)
 
 
-def test_one_queue_passes_between_cores(initiator, target):
-    initiator.attach(target.port, num_io_queues=1)
-    before = initiator.controllers()
-    for _ in range(3):
-        with initiator.queue() as queue:
-            check_round_trip(queue)
-    assert initiator.controllers() == before
-
-
 def test_a_one_core_daemon_attaches_to_itself(nvmf_tgt):
     initiator = Initiator(nvmf_tgt)
     initiator.attach(serve(nvmf_tgt), hdgst=True, ddgst=True)

@@ -3,9 +3,6 @@
 
 #include <stdio.h>
 
-#pragma weak plx_nvme_hotplug_start
-#pragma weak plx_nvme_hotplug_stop
-
 static struct plx_nvme_hotplug *hotplug;
 static uint64_t period_us = 100000; /* kept only to be saved again */
 
@@ -50,8 +47,7 @@ void hotplug_stop(void)
 	struct plx_nvme_hotplug *stopping = hotplug;
 
 	hotplug = NULL;
-	if (stopping)
-		plx_nvme_hotplug_stop(stopping);
+	plx_nvme_hotplug_stop(stopping);
 }
 
 void hotplug_save(json_t *config)

@@ -176,7 +176,7 @@ class Link:
 
     def _identify(self, cns: int) -> bytes | None:
         if cns == 0:
-            return bytes(structure(4096, (0, 8, BLOCKS), (130, 1, 9)))
+            return bytes(structure(4096, (0, 8, BLOCKS), (30, 1, 1), (130, 1, 9)))
         if cns == 2:
             return bytes(structure(4096, (0, 4, 1)))
         mdts, write_cache, capsule = (77, 1, 5), (525, 1, 1), (1792, 4, (64 + 4096) // 16)

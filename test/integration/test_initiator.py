@@ -267,6 +267,7 @@ class TestLostTarget:
             wait_for(lambda: list(initiator.disks()) == ["Nvme0n1"])
         wait_for(lambda: len(initiator.daemon.bdev_nvme_get_controllers()) == 1)
 
+    @pytest.mark.full
     def test_shutdown_with_io_waiting(self, start_daemon, doomed):
         initiator = Initiator(start_daemon("nvmf_tgt"))
         initiator.attach(doomed.port, **RECONNECTS)

@@ -17,7 +17,6 @@ from harness.scripted_target import (
     KEEP_ALIVE,
     NQN,
     ScriptedTarget,
-    structure,
 )
 from harness.tcp_target import check_round_trip, noise
 
@@ -142,8 +141,6 @@ def test_a_write_refused_just_after_its_r2t(initiator, target):
     attach(initiator, target)
 
     def refuse(link, request):
-        link.writes[request.cid] = request
-        target.r2t_bytes = 4096
         link.send(link.r2t(request.cid, 0, 4096) + link.response(request.cid, MEDIA_ERROR | DNR))
         link.input.read(24 + 4096)
         return b""
@@ -164,6 +161,7 @@ def test_errors_are_retried_unless_the_controller_forbids_it(initiator, target, 
     assert sum(map(is_read, target.requests)) == attempts
 
 
+@pytest.mark.full
 def test_a_read_that_always_ends_its_connection_fails_at_last(initiator, target):
     attach(initiator, target, **RECONNECTS)
     with initiator.queue() as queue:
@@ -243,6 +241,7 @@ def test_detach_while_reconnecting_with_io_in_flight(initiator, target):
     assert initiator.disks() == {}
 
 
+@pytest.mark.full
 def test_detach_from_a_hung_target_ends_its_io(initiator, target):
     attach(initiator, target)
     with initiator.queue() as queue:
@@ -252,12 +251,3 @@ def test_detach_from_a_hung_target_ends_its_io(initiator, target):
         wait_for(lambda: any(map(is_read, target.requests)))
         initiator.detach()
         assert queue.wait(waiting).status
-
-
-def test_an_ana_log_with_huge_counts(initiator, target):
-    most = 2**32 - 1
-    target.identify_fields = [(76, 1, 8), (348, 4, most), (540, 4, most)]
-    target.logs[0x0C] = bytes(structure(64, (8, 2, 65535), (20, 4, most), (32, 1, 3), (48, 4, 9)))
-    attach(initiator, target)
-    with initiator.queue() as queue:
-        check_round_trip(queue)

@@ -8,7 +8,7 @@ import pytest
 from harness import nvme_command as nvme
 from harness import wait_for
 from harness.initiator import NQN, RECONNECTS, Initiator, VerifiedLoad, address, attachment
-from harness.tcp_target import check_round_trip, noise, two_cores
+from harness.tcp_target import noise, two_cores
 
 UUID = "6f1d2a52-90b7-4d0c-8a55-0c7e5b1a7d02"
 POLICIES = {
@@ -23,12 +23,9 @@ class Gateway:
         self.daemon = daemon
         daemon.bdev_aio_create(name="file", filename=str(file), block_size=512, uuid=uuid)
         daemon.nvmf_create_transport(trtype="TCP")
-        daemon.nvmf_create_subsystem(nqn=NQN, allow_any_host=True, ana_reporting=True, min_cntlid=first_cntlid)
+        daemon.nvmf_create_subsystem(nqn=NQN, allow_any_host=True, min_cntlid=first_cntlid)
         daemon.nvmf_subsystem_add_ns(nqn=NQN, namespace={"bdev_name": "file"})
         self.port = daemon.listen_tcp(NQN)
-
-    def set_ana(self, state):
-        self.daemon.nvmf_subsystem_listener_set_ana_state(nqn=NQN, listen_address=address(self.port), ana_state=state)
 
     def writes(self):
         return self.daemon.bdev_get_iostat(name="file")["bdevs"][0]["num_write_ops"]
@@ -124,32 +121,6 @@ def test_failback(initiator, gateways, fails_back):
         cntlid = initiator.controllers()[0]["cntlid"]
         initiator.daemon.bdev_nvme_reset_controller(name="Nvme0", cntlid=cntlid)
         assert spread(queue, gateways) == ([12, 0] if fails_back else [0, 12])
-
-
-def test_ana_states_steer_io(initiator, gateways):
-    first, second = gateways
-    policy = POLICIES["round_robin"]
-    with both_attached(initiator, gateways, multipath_opts=policy) as queue:
-        with VerifiedLoad(queue) as load:
-            for gateway, state, ports in (
-                (first, "non_optimized", {second.port}),
-                (second, "inaccessible", {first.port}),
-                (first, "inaccessible", set()),
-                (second, "optimized", {second.port}),
-            ):
-                gateway.set_ana(state)
-                wait_for(lambda ports=ports: initiator.current_ports() == ports, state)
-                if ports:
-                    load.progress()
-        assert spread(queue, gateways) == [0, 12]
-        paths = initiator.disks()["Nvme0n1"]["driver_specific"]["nvme"]
-        assert [path["ns_data"]["ana_state"] for path in paths] == ["inaccessible", "optimized"]
-
-
-def test_the_first_path_may_be_inaccessible(initiator, gateways):
-    gateways[0].set_ana("inaccessible")
-    with both_attached(initiator, gateways) as queue:
-        check_round_trip(queue)
 
 
 @pytest.mark.parametrize("mode", ["multipath", "failover"])

@@ -102,7 +102,9 @@ def main() -> None:
                 check_data(queue, 0)
                 passed("data")
                 initiator.attach(SECOND, hdgst=True, ddgst=True, **RECONNECTS)
-                daemon.bdev_nvme_disable_controller(name="Nvme0", cntlid=initiator.controllers()[0]["cntlid"])
+                daemon.bdev_nvme_disable_controller(
+                    name="Nvme0", cntlid=initiator.controllers()[0]["cntlid"]
+                )
                 check_data(queue, 2)
                 daemon.bdev_nvme_enable_controller(name="Nvme0")
                 passed("digests")

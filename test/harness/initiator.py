@@ -106,6 +106,8 @@ class VerifiedLoad:
             blocks = {lba: rng.randbytes(rng.choice((512, 4096, 12288, 65536))) for lba in lbas}
             writes = self.queue.execute_all(nvme.write(*item) for item in blocks.items())
             reads = self.queue.execute_all(nvme.read(lba, len(blocks[lba]) // 512) for lba in lbas)
-            assert not any(done.status for done in writes + reads), [d.status for d in writes + reads]
+            assert not any(done.status for done in writes + reads), [
+                d.status for d in writes + reads
+            ]
             assert all(done.data == blocks[lba] for lba, done in zip(lbas, reads, strict=True))
             self.rounds += 1

@@ -218,7 +218,9 @@ class ScriptedTarget:
         fields = struct.pack("<HBBI112x", version, self.cpda, digests, self.max_h2c_bytes)
         return encode(Type.ICRESP, fields)
 
-    def once(self, matches: Callable[[Request], bool], answer: Callable[[Link, Request], bytes]) -> None:
+    def once(
+        self, matches: Callable[[Request], bool], answer: Callable[[Link, Request], bytes]
+    ) -> None:
         """Answers the next matching command with those bytes, and then behaves again."""
         usual = self.script
 

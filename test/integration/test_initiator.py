@@ -125,12 +125,17 @@ def test_legacy_command_lines(initiator, target):
         ({"reconnect_delay_sec": 1}, "invalid_timeouts"),
         ({"ctrlr_loss_timeout_sec": -1}, "invalid_timeouts"),
         ({"ctrlr_loss_timeout_sec": 1, "reconnect_delay_sec": 2}, "invalid_timeouts"),
-        ({**RECONNECTS, "reconnect_delay_sec": 2, "fast_io_fail_timeout_sec": 1}, "invalid_timeouts"),
+        (
+            {**RECONNECTS, "reconnect_delay_sec": 2, "fast_io_fail_timeout_sec": 1},
+            "invalid_timeouts",
+        ),
         ({"multipath_opts": {"selector": "queue_depth"}}, "invalid_policy"),
     ],
 )
 def test_a_refused_attach_names_its_cause(initiator, target, params, reason):
-    error = initiator.daemon.refused("bdev_nvme_attach_controller", **attachment(target.port, **params))
+    error = initiator.daemon.refused(
+        "bdev_nvme_attach_controller", **attachment(target.port, **params)
+    )
     assert error.data["reason"] == reason
     assert initiator.daemon.bdev_nvme_get_controllers() == []
 
@@ -209,7 +214,9 @@ def test_a_saved_configuration_loads_and_saves_the_same(start_daemon, target, tm
     first.attach(target.port, ddgst=True, multipath_opts={"policy": "active_active", "min_io": 8})
     first.attach(second, fast_io_fail_timeout_sec=5)
     first.attach(spare, multipath="failover")
-    first.daemon.bdev_nvme_set_multipath_policy(name="Nvme0n1", policy="active_active", selector="queue_depth")
+    first.daemon.bdev_nvme_set_multipath_policy(
+        name="Nvme0n1", policy="active_active", selector="queue_depth"
+    )
     saved = first.daemon.framework_get_config(name="bdev")
     file = tmp_path / "config.json"
     file.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": saved}]}))

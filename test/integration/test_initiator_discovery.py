@@ -48,7 +48,11 @@ def test_every_subsystem_of_a_target_is_found(nvmf_tgt, discover):
 
 def test_a_long_log_with_entries_to_skip(target, discover):
     port = target.port
-    skipped = [entry(port, trtype=RDMA), entry(port, subtype=REFERRAL), entry(port, subnqn="x" * 256)]
+    skipped = [
+        entry(port, trtype=RDMA),
+        entry(port, subtype=REFERRAL),
+        entry(port, subnqn="x" * 256),
+    ]
     entries = skipped * 100 + [entry(port)]
     target.logs[DISCOVERY_LOG] = header(len(entries)) + b"".join(entries)
     found, complaints = discover(port)
@@ -76,4 +80,6 @@ def test_a_log_that_changes_is_read_again_but_not_for_ever(target, discover, cha
 
     target.script = change
     found, complaints = discover(target.port)
-    assert (len(found), "keeps changing" in complaints) == ((1, False) if changes == 2 else (0, True))
+    assert (len(found), "keeps changing" in complaints) == (
+        (1, False) if changes == 2 else (0, True)
+    )

@@ -132,7 +132,9 @@ def test_a_lie_costs_the_connection_and_no_data(initiator, target, lie):
 def test_a_wrong_data_digest_is_retried_on_the_same_connection(initiator, target):
     attach(initiator, target, **DIGESTS)
     with initiator.queue() as queue:
-        target.once(is_read, lambda link, r: flip(link.data(r.cid, JUNK), -1) + link.response(r.cid))
+        target.once(
+            is_read, lambda link, r: flip(link.data(r.cid, JUNK), -1) + link.response(r.cid)
+        )
         assert queue.check(nvme.read(0, 8)).data == bytes(4096)
     assert len(target.links) == 2
 

@@ -139,6 +139,8 @@ def test_paths_are_added_and_removed_under_load(initiator, gateways, mode, size)
 def test_another_disk_is_not_taken_for_a_path(start_daemon, initiator, gateways, file, mode):
     stranger = Gateway(start_daemon("nvmf_tgt"), file, 2000, UUID.replace("0", "f"))
     initiator.attach(gateways[0].port)
-    error = initiator.daemon.refused("bdev_nvme_attach_controller", **attachment(stranger.port, multipath=mode))
+    error = initiator.daemon.refused(
+        "bdev_nvme_attach_controller", **attachment(stranger.port, multipath=mode)
+    )
     assert error.data["reason"] == "different_namespace"
     assert len(initiator.controllers()) == 1

@@ -12,6 +12,7 @@ from harness.scripted_target import CONNECT, NQN, ScriptedTarget
 from harness.tcp_target import noise, two_cores
 from harness.vhost_user import FrontEnd
 from harness.virtio_blk import OUT, Disk
+from harness.virtqueue import Buffer
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_a_read_names_the_same_page_twice(initiator, target, pages):
     target.disk[: len(data)] = data
     attach(initiator, target)
     with vm_disk(initiator.daemon) as disk:
-        page = disk.queue.memory.allocate(4096)
+        page = Buffer(disk.queue.memory.allocate(4096), 4096)
         got = disk.read(0, 4096, *[page] * (pages - 1))
     assert got == data[:4096] + data[-4096:] * (pages - 1)
     assert "digest" not in initiator.daemon.log
@@ -56,7 +57,7 @@ def test_the_vm_changes_a_page_while_it_is_being_written(initiator, target):
     attach(initiator, target)
     with vm_disk(initiator.daemon) as disk:
         memory = disk.queue.memory
-        buffer = memory.allocate(size)
+        buffer = Buffer(memory.allocate(size), size)
         target.script = lambda _link, request: request.is_write and not release.wait(60)
         # More than the sockets hold, so that some have their digest but are still unsent.
         requests = [disk.submit(OUT, 0, [buffer]) for _ in range(80)]

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 
+from harness.rpc import RpcClient
 from harness.virtqueue import Buffer, Request, Virtqueue
 
 IN, OUT, FLUSH, GET_ID, DISCARD, WRITE_ZEROES = 0, 1, 4, 8, 11, 13
@@ -22,6 +23,13 @@ def sector_range(sector: int, count: int, flags: int = 0) -> bytes:
 def status(request: Request) -> int:
     last = request.writable[-1]
     return request.memory.read(last.address + last.size - 1, 1)[0]
+
+
+def add_slow_disk(daemon: RpcClient, name: str, base: str, read_us: int) -> None:
+    """Its writes are not delayed: once one has completed, earlier reads are known to be taken."""
+    reads = {"avg_read_latency": read_us, "p99_read_latency": read_us}
+    writes = {"avg_write_latency": 0, "p99_write_latency": 0}
+    daemon.bdev_delay_create(name=name, base_bdev_name=base, **reads, **writes)
 
 
 class Disk:

@@ -76,7 +76,7 @@ struct vhost_controller *vhost_controller_find(const char *name, struct plx_erro
 
 	if (!controller)
 		plx_error_set(
-			error, -ENODEV, "no_such_controller", "ctrlr",
+			error, -ENODEV, "controller_not_found", "ctrlr",
 			"There is no controller named '%s'; vhost_get_controllers lists them.",
 			name);
 	return controller;
@@ -142,7 +142,7 @@ int plx_vhost_controller_acquire(const struct plx_vhost_type *type, const char *
 
 	int result = lock(found, PLX_DRAIN_TIMEOUT_MS);
 	if (result == -ENODEV)
-		return plx_fail(error, result, "no_such_controller", "ctrlr",
+		return plx_fail(error, result, "controller_not_found", "ctrlr",
 				"Controller '%s' has just been deleted.", name);
 	if (result)
 		return plx_fail(

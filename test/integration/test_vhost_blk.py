@@ -248,7 +248,7 @@ def test_a_controller_is_listed_saved_and_deleted(start_daemon, tmp_path_factory
         ({"ctrlr": "rpc.sock"}, errno.EADDRINUSE, "path_in_use"),
         ({"cpumask": "0x2"}, errno.EINVAL, "bad_cpumask"),
         ({"cpumask": "0"}, errno.EINVAL, "bad_cpumask"),
-        ({"dev_name": "absent"}, errno.ENODEV, "no_such_bdev"),
+        ({"dev_name": "absent"}, errno.ENODEV, "bdev_not_found"),
     ],
 )
 def test_a_bad_controller_is_refused(daemon, params, code, reason):

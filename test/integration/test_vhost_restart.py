@@ -30,6 +30,9 @@ def daemon(start_daemon, tmp_path):
 
 
 def serve(daemon, read_us=0):
+    # The daemon's own look for a partition table is not to be counted.
+    daemon.bdev_wait_for_examine()
+    daemon.bdev_reset_iostat()
     if read_us:
         blk.add_slow_disk(daemon, "slow", "file", read_us)
     daemon.vhost_create_blk_controller(ctrlr="c", dev_name="slow" if read_us else "file")
@@ -80,8 +83,7 @@ def test_a_kill_in_the_middle_of_a_completion(daemon, packed, was_published):
         records, disk = vm.track_inflight(), Disk(vm.start_queue())
         reads = {7: disk.submit(blk.IN, 7, writable=[SECTOR])}
         disk.write(200, bytes(SECTOR))
-        vm.config(8)
-        daemon.vhost_get_controllers()
+        daemon.vhost_get_controllers()  # waits for the end of the reactor's pass
         midway = bytearray(records.data)
         if packed:
             struct.pack_into("<H", midway, PROGRESS_AT + 2, 0)

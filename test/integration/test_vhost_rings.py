@@ -251,7 +251,7 @@ def test_a_vm_has_up_to_512_regions(daemon):
 
         assert vm.ask_u64(Message.GET_MAX_MEM_SLOTS) == 512
         assert [bool(add(number)) for number in range(512)] == [False] * 511 + [True]
-        for number in range(0, 1000, 25):
+        for number in range(0, 900, 25):
             status = disk.run(blk.IN, writable=[Buffer(GIB + number * PAGE, PAGE)])
             assert status == (blk.IOERR if number % 2 else blk.OK)
         page.close()

@@ -211,7 +211,7 @@ json_t *rpc_vhost_create_blk_controller(const struct rpc_vhost_create_blk_contro
 
 static json_t *no_such_transport(const char *name, struct plx_error *error)
 {
-	return plx_rpc_fail(error, -ENODEV, "no_such_transport", "name",
+	return plx_rpc_fail(error, -ENODEV, "transport_not_found", "name",
 			    "There is no transport '%s': the only one is " TRANSPORT ".", name);
 }
 

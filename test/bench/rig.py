@@ -17,6 +17,7 @@ from harness.util import DIE_WITH_PARENT
 PROGRAMS = Path(os.environ.get("POLLUX_BUILD", ROOT / "build")).resolve() / "test/bench"
 DAEMON_MIB, DISK_MIB, BLOCK_BYTES = 1024, 256, 4096
 NQN = "nqn.2016-06.io.spdk:cnode1"
+QEMU_STORAGE_DAEMON = "qemu-storage-daemon"
 
 
 @dataclass
@@ -92,15 +93,38 @@ def accepts(address: str | tuple[str, int]) -> bool:
         return probe.connect_ex(address) == 0
 
 
+def run_until_closed(stack: ExitStack, *argv: object) -> subprocess.Popen[bytes]:
+    process = subprocess.Popen([*DIE_WITH_PARENT, "taskset", "-c", "0", *map(str, argv)])
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return process
+
+
+def serve_qemu_storage_daemon(stack: ExitStack, disk: str) -> Contender:
+    """It has no RAM disk, so it gets a file in memory; and an I/O thread, which polls."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="qsd-", dir="/dev/shm"))
+    path, node = f"{folder}/socket", f"null-co,size={DISK_MIB << 20}"
+    if disk == "malloc":
+        Path(folder, "disk").write_bytes(bytes(DISK_MIB << 20))
+        node = f"file,filename={folder}/disk,aio=io_uring"
+    export = "vhost-user-blk,id=export,node-name=disk,writable=on,iothread=io,num-queues=4"
+    process = run_until_closed(
+        stack,
+        QEMU_STORAGE_DAEMON,
+        *("--object", "iothread,id=io", "--blockdev", f"{node},node-name=disk"),
+        *("--export", f"{export},addr.type=unix,addr.path={path}"),
+    )
+    wait_for(lambda: accepts(path), f"{QEMU_STORAGE_DAEMON} to listen")
+    return Contender(process, [path])
+
+
 def serve_floor(stack: ExitStack, protocol: str, disk: str) -> Contender:
     """SCSI is held against the virtio-blk floor: it moves the same data through the same rings."""
     is_tcp, port = protocol == "tcp", free_port()
     path = stack.enter_context(tempfile.TemporaryDirectory(prefix="floor-")) + "/disk"
     argv = [program("tcpfloor"), str(port)] if is_tcp else [program("vhostfloor"), path]
     mib = DISK_MIB if disk == "malloc" else 0
-    process = subprocess.Popen([*DIE_WITH_PARENT, "taskset", "-c", "0", *map(str, argv), str(mib)])
-    stack.enter_context(process)
-    stack.callback(process.kill)
+    process = run_until_closed(stack, *argv, mib)
     wait_for(lambda: accepts(("127.0.0.1", port) if is_tcp else path), "the floor to listen")
     return Contender(process, ["-p", str(port)] if is_tcp else [path])
 

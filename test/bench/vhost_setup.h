@@ -14,6 +14,7 @@ enum { PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 << 20, PROTOCOL_VERSION = 1 };
 
 static struct {
 	int sock;
+	uint64_t protocol_features;
 	char *memory;
 	size_t used_bytes;
 } vm;
@@ -47,13 +48,23 @@ static inline void tell(uint32_t request, void *payload, uint32_t size, int fd)
 		die("vhost-user request %u: %s", request, strerror(errno));
 }
 
-static inline void hear(void *payload, uint32_t size)
+/* Returns the descriptor that came with the reply, or -1. */
+static inline int hear(void *payload, uint32_t size)
 {
 	struct message_header header;
+	union one_descriptor control;
+	struct msghdr message = { .msg_iov = &(struct iovec){ &header, sizeof(header) },
+				  .msg_iovlen = 1,
+				  .msg_control = &control,
+				  .msg_controllen = sizeof(control) };
+	int fd = -1;
 
-	if (recv(vm.sock, &header, sizeof(header), MSG_WAITALL) != sizeof(header) ||
-	    header.size != size || recv(vm.sock, payload, size, MSG_WAITALL) != size)
+	if (recvmsg(vm.sock, &message, MSG_WAITALL) != sizeof(header) || header.size != size ||
+	    recv(vm.sock, payload, size, MSG_WAITALL) != size)
 		die("bad or missing vhost-user reply");
+	if (message.msg_controllen)
+		memcpy(&fd, CMSG_DATA(&control.h), sizeof(fd));
+	return fd;
 }
 
 static inline uint64_t ask(uint32_t request)
@@ -97,11 +108,29 @@ static inline void attach(const char *path, uint64_t wanted_features)
 		die("%s: %s", path, strerror(errno));
 
 	uint64_t features = ask(GET_FEATURES) & (wanted_features | F_PROTOCOL);
-	uint64_t protocol = ask(GET_PROTOCOL_FEATURES) & (PROTOCOL_F_MQ | PROTOCOL_F_CONFIG);
 
-	tell(SET_PROTOCOL_FEATURES, &protocol, sizeof(protocol), -1);
+	vm.protocol_features = ask(GET_PROTOCOL_FEATURES) &
+			       (PROTOCOL_F_MQ | PROTOCOL_F_CONFIG | PROTOCOL_F_INFLIGHT);
+	tell(SET_PROTOCOL_FEATURES, &vm.protocol_features, sizeof(vm.protocol_features), -1);
 	tell(SET_OWNER, NULL, 0, -1);
 	tell(SET_FEATURES, &features, sizeof(features), -1);
+}
+
+/* Has the back end record its requests in flight, as QEMU does, if it can. */
+static inline void track_inflight(unsigned rings)
+{
+	struct {
+		uint64_t bytes, offset;
+		uint16_t rings, ring_size;
+		uint32_t padding;
+	} records = { .rings = rings, .ring_size = RING_SIZE };
+
+	if (!(vm.protocol_features & PROTOCOL_F_INFLIGHT))
+		return;
+	tell(GET_INFLIGHT_FD, &records, sizeof(records), -1);
+
+	int fd = hear(&records, sizeof(records));
+	tell(SET_INFLIGHT_FD, &records, sizeof(records), fd);
 }
 
 static inline void set_ring_state(uint32_t request, unsigned index, unsigned value)

@@ -43,7 +43,7 @@ static void handle_message(int sock, struct message *m, int fd)
 	case GET_FEATURES:
 	case GET_PROTOCOL_FEATURES:
 		m->h.size = sizeof(m->u64);
-		m->u64 = ~0ull;
+		m->u64 = m->h.request == GET_FEATURES ? ~0ull : ~PROTOCOL_F_INFLIGHT;
 		send(sock, m, sizeof(m->h) + m->h.size, MSG_NOSIGNAL);
 		break;
 	case GET_CONFIG:

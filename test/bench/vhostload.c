@@ -9,9 +9,10 @@
 #include <endian.h>
 #include <linux/virtio_scsi.h>
 
-#define USAGE                                           \
-	"usage: vhostload [-S] [-i] SOCKET " LOAD_USAGE \
-	"\n  -S speaks virtio-scsi; -i asks for completion interrupts, as a guest kernel does"
+#define USAGE                                                                                  \
+	"usage: vhostload [-S] [-i] [-k] SOCKET " LOAD_USAGE                                   \
+	"\n  -S speaks virtio-scsi; -i asks for completion interrupts, as a guest kernel does" \
+	"\n  -k has the back end keep records of requests in flight, as QEMU does"
 
 enum { DESCS_PER_IO = 4, MAX_DEPTH = RING_SIZE / DESCS_PER_IO };
 /* Enough for a ring and the headers of its requests. */
@@ -47,7 +48,7 @@ struct queue {
 	int kick;
 };
 
-static bool is_scsi, wants_interrupts;
+static bool is_scsi, wants_interrupts, wants_tracking;
 static unsigned lba_bytes = SECTOR_BYTES;
 
 static void start_queue(struct queue *q, unsigned index)
@@ -213,11 +214,13 @@ static void reap(struct queue *q, uint64_t now)
 /* Returns the socket's path. */
 static const char *parse_flags(int argc, char **argv)
 {
-	for (int flag; (flag = getopt(argc, argv, "Si" LOAD_FLAGS)) != -1;) {
+	for (int flag; (flag = getopt(argc, argv, "Sik" LOAD_FLAGS)) != -1;) {
 		if (flag == 'S')
 			is_scsi = true;
 		else if (flag == 'i')
 			wants_interrupts = true;
+		else if (flag == 'k')
+			wants_tracking = true;
 		else if (!parse_load_flag(flag))
 			die(USAGE);
 	}
@@ -236,6 +239,8 @@ int main(int argc, char **argv)
 
 	attach(path, 1ull << VIRTIO_F_VERSION_1 | (is_scsi ? 0 : 1ull << VIRTIO_BLK_F_MQ));
 	share_memory(rings * ((size_t)opt.depth * opt.io_bytes + RING_OVERHEAD_BYTES));
+	if (wants_tracking)
+		track_inflight(rings);
 	for (unsigned i = 0; i < rings; i++)
 		start_queue(&queues[i], i);
 	/* After a round trip, the back end has seen every message. */

@@ -45,6 +45,16 @@ def test_footprint_reports_each_figure(bench, build):
     )
 
 
+def test_vms_reports_each_figure(bench, build):
+    output = bench("vms", build / "bin", "-v3", "-n1", "-t0.1")
+    assert re.fullmatch(
+        r"idle-cpu +[\d.]+% of a core with 3 idle VMs\n"
+        r"neighbours +[\d.]+ of its rate alone .*\n"
+        r"qos +\d+ IOPS under a limit of 20000 .*\n",
+        output,
+    )
+
+
 def test_tcpload_notices_a_disk_that_forgets(nvmf_tgt, build):
     nvmf_tgt.bdev_null_create(name="null", num_blocks=64, block_size=4096)
     port = nvmf_tgt.export_tcp(NQN, "null")

@@ -215,6 +215,26 @@ static void place_data(struct plx_pdu_stream *stream, struct input *input)
 	pdu_count_placed(stream, bytes);
 }
 
+/*
+ * The usual case: a whole header is at hand. Copies of a fixed size can be read back at once, where
+ * the C library's would first wait for the last write's data to reach memory.
+ */
+static bool take_whole_header(struct plx_pdu_stream *stream, struct input *input)
+{
+	const size_t sqe_at = sizeof(struct plx_tcp_common), end = sizeof(struct plx_tcp_command);
+
+	if (stream->in.have || input->left < end)
+		return false;
+	memcpy(&stream->header.common, input->at, sqe_at);
+	memcpy(&stream->header.command.sqe, input->at + sqe_at, end - sqe_at);
+	check_common(stream);
+	stream->in.have = plx_min(stream->in.want, end);
+	advance(input, stream->in.have);
+	if (stream->is_running && stream->in.have == stream->in.want)
+		accept_header(stream, input);
+	return true;
+}
+
 void plx_pdu_stream_feed(struct plx_pdu_stream *stream, const void *bytes, size_t count)
 {
 	struct input input = { bytes, count };
@@ -222,7 +242,8 @@ void plx_pdu_stream_feed(struct plx_pdu_stream *stream, const void *bytes, size_
 	while (input.left && stream->is_running) {
 		switch ((enum pdu_stage)stream->in.stage) {
 		case PDU_COMMON:
-			if (collect(stream, &input, &stream->header))
+			if (!take_whole_header(stream, &input) &&
+			    collect(stream, &input, &stream->header))
 				check_common(stream);
 			break;
 		case PDU_HEADER:

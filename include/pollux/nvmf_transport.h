@@ -185,7 +185,8 @@ void plx_nvmf_queue_close(struct plx_nvmf_queue *queue);
 
 /*
  * Checks and sizes the command; call it once for each, in order of arrival. Returns 0, or the
- * status to answer with. The data pointer is the transport's to check, against `length`.
+ * status to answer with. The data pointer is the transport's to check, against `length`; Linux
+ * describes a whole page for Dataset Management, which is more.
  * A prepared request holds nothing: it may wait for any time, or simply be dropped.
  */
 uint16_t plx_nvmf_request_prepare(struct plx_nvmf_request *request);
@@ -204,7 +205,10 @@ uint16_t plx_nvmf_request_execute(struct plx_nvmf_request *request, const struct
  */
 const void *plx_nvmf_request_lend(struct plx_nvmf_request *request);
 
-/* True if executing it now would not say "pending", so that its data can stay where it arrived. */
+/*
+ * True if it will not say "pending" when it is the next to be executed, in this same poll. Its data
+ * can then stay where it arrived.
+ */
 bool plx_nvmf_request_is_immediate(const struct plx_nvmf_request *request);
 
 /* A hint that a prepared request is about to run, so that a batch can overlap its cache misses. */

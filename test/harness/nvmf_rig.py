@@ -1,7 +1,8 @@
 """What the tests of the NVMe controller and its methods share."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from harness import nvme_command as nvme
@@ -72,3 +73,14 @@ class Subsystem:
 
     def pending_io(self) -> int:
         return sum(g["pending_bdev_io"] for g in self.daemon.nvmf_get_stats()["poll_groups"])
+
+
+@contextlib.contextmanager
+def tidy(daemon: Daemon) -> Iterator[None]:
+    """Deletes the subsystems and RAM disks after the block, and checks that nothing else is left."""
+    with daemon.no_leaks():
+        yield
+        nqns = [entry["nqn"] for entry in daemon.nvmf_get_subsystems()[1:]]
+        daemon.call_each(("nvmf_delete_subsystem", {"nqn": nqn}) for nqn in nqns)
+        disks = [b["name"] for b in daemon.bdev_get_bdevs() if b["product_name"] == "Malloc disk"]
+        daemon.call_each(("bdev_malloc_delete", {"name": name}) for name in disks)

@@ -25,10 +25,8 @@ def daemon(start_module_daemon):
 
 @pytest.fixture
 def subsystem(daemon):
-    with daemon.no_leaks():
-        subsystem = Subsystem(daemon, serial_number="SN1", model_number="Model", max_namespaces=8)
-        yield subsystem
-        daemon.nvmf_delete_subsystem(nqn=subsystem.nqn)
+    with rig.tidy(daemon):
+        yield Subsystem(daemon, serial_number="SN1", model_number="Model", max_namespaces=8)
 
 
 @pytest.fixture
@@ -80,7 +78,6 @@ def test_a_subsystem_that_is_not_there_yet_may_be_tried_again(daemon, subsystem)
         with pytest.raises(CommandError) as refused:
             Controller(subsystem.port, nqn)
         assert refused.value.status == rig.INVALID_PARAMETER and not refused.value.completion.dnr
-    daemon.nvmf_delete_subsystem(nqn=elsewhere.nqn)
 
 
 def test_an_io_queue_must_match_its_controller(subsystem):
@@ -334,8 +331,10 @@ def test_namespace_changes_are_reported_once_until_the_log_is_read(subsystem, ho
     assert host.namespaces() == []
 
 
-def test_more_namespaces_than_a_list_holds(daemon):
-    subsystem, count = Subsystem(daemon, max_namespaces=2000), 1025
+def test_more_namespaces_than_a_list_holds(nvmf_tgt):
+    daemon, count = nvmf_tgt, 1025
+    daemon.nvmf_create_transport(trtype="TCP")
+    subsystem = Subsystem(daemon, max_namespaces=2000)
     geometry = {"num_blocks": 8, "block_size": 512}
     with subsystem.connect() as host:
         daemon.call_each(("bdev_null_create", {"name": f"n{i}", **geometry}) for i in range(count))
@@ -346,7 +345,6 @@ def test_more_namespaces_than_a_list_holds(daemon):
         assert dwords(host.get_log(4, 8)) == [rig.ALL_NAMESPACES, 0]
         assert host.namespaces() == list(range(1, 1025))
         assert dwords(host.identify(2, 1024))[:2] == [1025, 0]
-    daemon.nvmf_delete_subsystem(nqn=subsystem.nqn)
 
 
 def test_event_requests_have_a_limit_and_can_be_aborted(host):

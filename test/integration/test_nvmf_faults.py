@@ -26,10 +26,8 @@ def daemon(start_module_daemon):
 
 @pytest.fixture
 def subsystem(daemon):
-    with daemon.no_leaks():
+    with rig.tidy(daemon):
         yield Subsystem(daemon)
-        nqns = [entry["nqn"] for entry in daemon.nvmf_get_subsystems()[1:]]
-        daemon.call_each(("nvmf_delete_subsystem", {"nqn": nqn}) for nqn in nqns)
 
 
 @contextlib.contextmanager

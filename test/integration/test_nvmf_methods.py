@@ -218,18 +218,13 @@ def test_a_saved_configuration_rebuilds_the_same_target(start_daemon, tmp_path):
 def test_spdks_configuration_is_saved_as_it_was_loaded(start_daemon, tmp_path):
     text = (ROOT / "test/data/spdk-26.05-nvmf_tgt.json").read_text()
     components = json.loads(text.replace('"4420"', f'"{free_port()}"'))["subsystems"]
-    components = [c for c in components if c["subsystem"] == "nvmf"] + [
-        {"subsystem": "bdev", "config": [
-            call for c in components for call in c["config"] or []
-            if call["method"] in ("bdev_malloc_create", "bdev_null_create")
-        ]}
-    ]
-    daemon = start_from(start_daemon, tmp_path / "spdk.json", components[::-1])
+    (loaded,) = (c["config"] for c in components if c["subsystem"] == "nvmf")
+    daemon = start_from(start_daemon, tmp_path / "spdk.json", components)
 
     def in_any_order(calls):
         return sorted(json.dumps(call, sort_keys=True) for call in calls)
 
-    assert in_any_order(saved(daemon)) == in_any_order(components[0]["config"])
+    assert in_any_order(saved(daemon)) == in_any_order(loaded)
 
 
 def test_a_file_keeps_its_identifiers_over_a_restart(nvmf_tgt, tmp_path):

@@ -91,9 +91,15 @@ static void link_destroy(struct plx_nvmf_queue *queue)
 	link_of(queue)->is_destroyed = true;
 }
 
+static void link_describe(struct plx_nvmf_queue *queue, struct plx_nvmf_address *local,
+			  struct plx_nvmf_address *peer)
+{
+	*local = (struct plx_nvmf_address){ PLX_NVMF_ADRFAM_IPV4, "127.0.0.9", "1" };
+}
+
 PLX_NVMF_TRANSPORT(unit, .name = "UNIT", .listen = link_listen, .unlisten = link_unlisten,
 		   .start = link_start, .complete = link_complete, .disconnect = link_disconnect,
-		   .destroy = link_destroy);
+		   .destroy = link_destroy, .describe_queue = link_describe);
 
 static void issue_here(void *arg)
 {
@@ -139,12 +145,13 @@ static void close_here(void *link)
 
 /* ---- A host ---- */
 
-static uint16_t connect_link(struct link *link, uint16_t qid, uint16_t cntlid)
+static uint16_t connect_link(struct link *link, const char *nqn, uint16_t qid, uint16_t cntlid)
 {
-	struct plx_nvmf_connect_data data = { .cntlid = cntlid, .subnqn = NQN, .hostnqn = NQN };
+	struct plx_nvmf_connect_data data = { .cntlid = cntlid, .hostnqn = NQN };
 	struct plx_nvme_sqe sqe = { PLX_NVME_OPCODE_FABRICS, .fctype = PLX_NVMF_CONNECT,
 				    .connect = { .qid = qid, .sqsize = 31 } };
 
+	snprintf(data.subnqn, sizeof(data.subnqn), "%s", nqn);
 	memset(link, 0, sizeof(*link));
 	plx_nvmf_queue_add(&link->queue, port);
 	CU_ASSERT_EQUAL(run(link, sqe, &data, sizeof(data)), 0);
@@ -168,19 +175,24 @@ static void configure(uint32_t more_bits)
 
 static void begin(void)
 {
-	uint16_t cntlid = connect_link(&admin, 0, PLX_NVMF_CNTLID_DYNAMIC);
+	uint16_t cntlid = connect_link(&admin, NQN, 0, PLX_NVMF_CNTLID_DYNAMIC);
 
 	configure(0);
-	connect_link(&io, 1, cntlid);
+	connect_link(&io, NQN, 1, cntlid);
 	for (size_t i = 0; i < DISKS; i++)
 		disks[i] = (struct disk){ .bdev = disks[i].bdev };
 }
 
-static void end(void)
+static void close_admin_queue(void)
 {
 	if (!admin.is_disconnected)
 		plx_reactor_call(admin.queue.reactor, close_here, &admin);
 	CU_ASSERT_FALSE(plx_task_wait_until(is_destroyed, &admin, TIMEOUT_MS));
+}
+
+static void end(void)
+{
+	close_admin_queue();
 	CU_ASSERT_FALSE(plx_task_wait_until(is_destroyed, &io, TIMEOUT_MS));
 }
 
@@ -290,8 +302,7 @@ TEST(a_queue_outlives_its_last_command_which_starts_no_further_step)
 	disks[0].answer = PLX_IO_PENDING;
 	issue(&io, dsm, ranges, sizeof(ranges));
 	CU_ASSERT(disks[0].last.offset_blocks == 3 && disks[0].last.num_blocks == 2);
-	plx_reactor_call(admin.queue.reactor, close_here, &admin);
-	CU_ASSERT_FALSE(plx_task_wait_until(is_destroyed, &admin, TIMEOUT_MS));
+	close_admin_queue();
 	CU_ASSERT(io.is_disconnected && !io.is_destroyed);
 
 	plx_reactor_call(io.queue.reactor, finish_held, &disks[0]);
@@ -321,6 +332,20 @@ TEST(no_stale_byte_reaches_the_host)
 	}
 	CU_ASSERT(answered >= 20);
 	end();
+}
+
+TEST(discovery_replaces_a_wildcard_with_the_address_that_was_reached)
+{
+	struct plx_nvmf_discovery_entry entry;
+	struct plx_nvme_sqe get = { PLX_NVME_ADMIN_GET_LOG_PAGE,
+				    .log = { PLX_NVME_LOG_DISCOVERY, .numdl = sizeof(entry) / 4 - 1,
+					     .offset = sizeof(struct plx_nvmf_discovery_header) } };
+
+	connect_link(&admin, PLX_NVMF_DISCOVERY_NQN, 0, PLX_NVMF_CNTLID_DYNAMIC);
+	configure(0);
+	CU_ASSERT_EQUAL(run(&admin, get, &entry, sizeof(entry)), 0);
+	CU_ASSERT_NSTRING_EQUAL(entry.traddr, "127.0.0.9 ", 10);
+	close_admin_queue();
 }
 
 /* ---- Set-up ---- */
@@ -370,7 +395,7 @@ int main(void)
 	call("nvmf_create_subsystem", json_pack("{ss sb}", "nqn", NQN, "allow_any_host", true));
 	call("nvmf_subsystem_add_listener",
 	     json_pack("{ss s{ss ss ss}}", "nqn", NQN, "listen_address", "trtype", "UNIT", "traddr",
-		       "127.0.0.1", "trsvcid", "1"));
+		       "0.0.0.0", "trsvcid", "1"));
 	add_disk(&disks[0], "first");
 	add_disk(&disks[1], "second");
 

@@ -177,8 +177,14 @@ def test_identify_controller(subsystem, host):
     fields = {"mdts": (77, 1), "cntlid": (78, 2), "type": (111, 1), "kas": (320, 2)}
     fields |= {"maxcmd": (514, 2), "nn": (516, 4), "oncs": (520, 2), "ioccsz": (1792, 4)}
     assert {name: field(data, *at) for name, at in fields.items()} == {
-        **{"mdts": 5, "cntlid": host.cntlid, "type": 1, "kas": 100},
-        **{"maxcmd": 64, "nn": 8, "oncs": 0b11101, "ioccsz": 260},
+        "mdts": 5,
+        "cntlid": host.cntlid,
+        "type": 1,
+        "kas": 100,
+        "maxcmd": 64,
+        "nn": 8,
+        "oncs": 0b11101,
+        "ioccsz": 260,
     }
     limits = host.identify(6)
     assert (limits[1], field(limits, 4, 4)) == (12, 2097152)
@@ -400,7 +406,14 @@ def test_discovery_entries(daemon, subsystem):
     assert (first["subnqn"], first["subtype"]) == (nvme.DISCOVERY_NQN, 3)
     assert second.pop("portid") != first["portid"]
     assert second == {
-        **{"trtype": 3, "adrfam": 1, "subtype": 2, "treq": 4, "cntlid": 0xFFFF, "asqsz": 128},
-        **{"eflags": 0, "traddr": "127.0.0.1", "trsvcid": str(subsystem.port)},
+        "trtype": 3,
+        "adrfam": 1,
+        "subtype": 2,
+        "treq": 4,
+        "cntlid": 0xFFFF,
+        "asqsz": 128,
+        "eflags": 0,
+        "traddr": "127.0.0.1",
+        "trsvcid": str(subsystem.port),
         "subnqn": subsystem.nqn,
     }

@@ -207,7 +207,9 @@ def test_removing_a_listener_ends_only_its_own_hosts(daemon, subsystem):
 def test_discovery_of_hundreds_in_pieces_with_digests(daemon, subsystem):
     nqns = [subsystem.nqn] + [f"nqn.2016-06.io.spdk:many{i}" for i in range(300)]
     where = {"listen_address": rig.address(subsystem.port)}
-    daemon.call_each(("nvmf_create_subsystem", {"nqn": n, "allow_any_host": True}) for n in nqns[1:])
+    daemon.call_each(
+        ("nvmf_create_subsystem", {"nqn": n, "allow_any_host": True}) for n in nqns[1:]
+    )
     daemon.call_each(("nvmf_subsystem_add_listener", {"nqn": n, **where}) for n in nqns[1:])
     with Controller(subsystem.port, hdgst=True, ddgst=True) as host:
         for piece_bytes in (4096, 5004, 131072):

@@ -45,7 +45,11 @@ def test_transport_errors(daemon):
     exists = (-32603, "Transport type 'Tcp' already exists")
     check_refused(daemon, "nvmf_create_transport", "trtype", exists, trtype="Tcp")
     check_refused(daemon, "nvmf_create_transport", "trtype", trtype="pigeon")
-    for name, value in (("max_io_size", 12288), ("max_queue_depth", 1), ("dif_insert_or_strip", True)):
+    for name, value in (
+        ("max_io_size", 12288),
+        ("max_queue_depth", 1),
+        ("dif_insert_or_strip", True),
+    ):
         check_refused(daemon, "nvmf_create_transport", name, trtype="TCP", **{name: value})
 
 
@@ -122,7 +126,9 @@ def test_listener_errors(daemon):
         check("trsvcid", trsvcid=port)
     with socket.create_server(("127.0.0.1", 0)) as other:
         busy = rig.address(other.getsockname()[1])
-        error = daemon.refused("nvmf_subsystem_add_listener", nqn=subsystem.nqn, listen_address=busy)
+        error = daemon.refused(
+            "nvmf_subsystem_add_listener", nqn=subsystem.nqn, listen_address=busy
+        )
     assert "in use" in error.data["hint"]
     subsystem.add_listener(listen_address=busy)
     assert subsystem.get_listeners() == [{"address": good}, {"address": busy}]
@@ -148,9 +154,17 @@ def test_getters(daemon):
     assert daemon.nvmf_get_subsystems()[0]["subtype"] == "Discovery"
     ids = {"nguid": "ABC".zfill(32), "uuid": str(uuid.UUID(int=0xABC))}
     assert subsystem.described() == {
-        **{"nqn": subsystem.nqn, "subtype": "NVMe", "allow_any_host": False, "passthrough": False},
-        **{"serial_number": "S", "model_number": "SPDK bdev Controller", "max_namespaces": 32},
-        **{"min_cntlid": 1, "max_cntlid": 65519, "dmrsl": 2097152, "wzsl": 12},
+        "nqn": subsystem.nqn,
+        "subtype": "NVMe",
+        "allow_any_host": False,
+        "passthrough": False,
+        "serial_number": "S",
+        "model_number": "SPDK bdev Controller",
+        "max_namespaces": 32,
+        "min_cntlid": 1,
+        "max_cntlid": 65519,
+        "dmrsl": 2097152,
+        "wzsl": 12,
         "listen_addresses": [rig.address(subsystem.port)],
         "hosts": [{"nqn": nvme.HOST_NQN}],
         "namespaces": [{"nsid": 1, "bdev_name": disk, "name": disk, **ids}],
@@ -169,7 +183,9 @@ def test_getters(daemon):
         ]
         groups = daemon.nvmf_get_stats()["poll_groups"]
         share = 4 // len(groups)
-        assert {(g["current_io_qpairs"], g["completed_nvme_io"]) for g in groups} == {(share, share)}
+        assert {(g["current_io_qpairs"], g["completed_nvme_io"]) for g in groups} == {
+            (share, share)
+        }
         assert {q["thread"] for q in queues} == {g["name"] for g in groups}
 
 

@@ -294,7 +294,8 @@ TEST(the_errors_of_a_disk)
 
 TEST(a_queue_outlives_its_last_command_which_starts_no_further_step)
 {
-	struct plx_nvme_dsm_range ranges[] = { { .slba = 3, .num_blocks = 2 }, { .num_blocks = 1 } };
+	struct plx_nvme_dsm_range ranges[] = { { .slba = 3, .num_blocks = 2 },
+					       { .num_blocks = 1 } };
 	struct plx_nvme_sqe dsm = { PLX_NVME_IO_DSM, .nsid = 1, .cdw10 = 1,
 				    .cdw11 = PLX_NVME_DSM_DEALLOCATE };
 

@@ -30,6 +30,7 @@ enum plx_scsi_result {
 	/* CHECK CONDITION: sense key << 16 | additional sense code << 8 | its qualifier */
 	PLX_SCSI_WRITE_ERROR = 0x030c00,
 	PLX_SCSI_READ_ERROR = 0x031100,
+	PLX_SCSI_TARGET_FAILURE = 0x044400,
 	PLX_SCSI_BAD_LIST_LENGTH = 0x051a00,
 	PLX_SCSI_BAD_OPCODE = 0x052000,
 	PLX_SCSI_OUT_OF_RANGE = 0x052100,
@@ -118,6 +119,14 @@ void plx_scsi_nexus_close(struct plx_scsi_nexus *nexus);
 void plx_scsi_nexus_lost(struct plx_scsi_nexus *nexus);
 const struct plx_bdev_info *plx_scsi_nexus_disk(const struct plx_scsi_nexus *nexus);
 
+/*
+ * Yields. Loads the unit's persistent reservations from a file, and lets initiators ask to have
+ * them kept there. A unit has one file, which the second call returns; NULL if it has none.
+ */
+int plx_scsi_nexus_keep_reservations(struct plx_scsi_nexus *nexus, const char *path,
+				     struct plx_error *error);
+const char *plx_scsi_nexus_reservation_file(const struct plx_scsi_nexus *nexus);
+
 /* Both may yield. Close a path only when its commands have ended. */
 int plx_scsi_path_open(struct plx_scsi_nexus *nexus, struct plx_reactor *reactor,
 		       struct plx_scsi_path **path, struct plx_error *error);
@@ -126,11 +135,12 @@ void plx_scsi_path_close(struct plx_scsi_path *path);
 /* ---- On the path's reactor ---- */
 
 /*
- * Prepare, then execute in the same pass. Preparing a batch first lets its cache misses overlap.
- * A NULL path stands for a LUN that the target does not have, and needs no reactor.
+ * Prepare, then execute in the same pass. A NULL path stands for a LUN that the target does not
+ * have. `next`, if not NULL, is prepared and will follow: its cache misses overlap this one's copy.
  */
 void plx_scsi_prepare(struct plx_scsi_path *path, struct plx_scsi_command *command);
-enum plx_scsi_result plx_scsi_execute(struct plx_scsi_command *command);
+enum plx_scsi_result plx_scsi_execute(struct plx_scsi_command *command,
+				      const struct plx_scsi_command *next);
 
 /*
  * Task management; it is always pending, and needs only `tag` and `done`. The commands that it

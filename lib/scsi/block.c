@@ -79,12 +79,13 @@ void plx_scsi_prepare(struct plx_scsi_path *path, struct plx_scsi_command *comma
 {
 	command->path = path;
 	command->is_plain = path && is_plain(command);
-	if (plx_likely(command->is_plain))
-		plx_bdev_prefetch(path->channel, command->io.offset_blocks, command->io.num_blocks);
 }
 
-enum plx_scsi_result plx_scsi_execute(struct plx_scsi_command *command)
+enum plx_scsi_result plx_scsi_execute(struct plx_scsi_command *command,
+				      const struct plx_scsi_command *next)
 {
+	if (next && next->is_plain)
+		plx_bdev_prefetch(next->path->channel, next->io.offset_blocks, next->io.num_blocks);
 	if (plx_unlikely(!command->is_plain || atomic_load(&command->path->nexus->gate)))
 		return scsi_dispatch(command);
 	command->moved_bytes = command->buffer_bytes;

@@ -33,6 +33,14 @@ struct scsi_registrant {
 	uint64_t initiator, key;
 };
 
+struct scsi_reservations {
+	enum scsi_reservation_type type;
+	uint64_t holder; /* 0 for the types that all registrants hold */
+	bool is_kept;	 /* the last registration asked for them to outlast a power loss */
+	unsigned registrant_count;
+	struct scsi_registrant registrants[SCSI_MAX_REGISTRANTS];
+};
+
 /* Only control tasks touch a unit. Initiators are known by a number that is never 0. */
 struct scsi_unit {
 	const struct plx_bdev_info *disk;
@@ -42,11 +50,9 @@ struct scsi_unit {
 	bool is_managing;
 
 	uint64_t reserved_by; /* with RESERVE */
-	enum scsi_reservation_type type;
-	uint64_t holder; /* 0 for the types that all registrants hold */
 	uint32_t generation;
-	unsigned registrant_count;
-	struct scsi_registrant registrants[SCSI_MAX_REGISTRANTS];
+	struct scsi_reservations persistent;
+	char *file; /* where those can be kept, or NULL */
 };
 
 struct plx_scsi_nexus {
@@ -95,7 +101,7 @@ static inline bool scsi_is_inside(const struct plx_scsi_command *command, struct
 }
 
 /* The blocks that a CDB names. All commands of one length have them in the same place. */
-static inline struct scsi_range scsi_parse_range(const uint8_t *cdb)
+static inline __attribute__((always_inline)) struct scsi_range scsi_parse_range(const uint8_t *cdb)
 {
 	switch (scsi_cdb_bytes(cdb[0])) {
 	case 16:
@@ -171,6 +177,10 @@ scsi_handler scsi_inquiry, scsi_report_luns, scsi_mode_sense, scsi_mode_select;
 scsi_handler scsi_reserve, scsi_release, scsi_reserve_in, scsi_reserve_out;
 /* Sets the denials of every nexus from the reservations. */
 void scsi_publish_access(struct scsi_unit *unit);
+bool scsi_reservations_are_sound(struct scsi_reservations *state);
+
+/* persist.c. Yields, and logs why it failed. */
+bool scsi_store_reservations(struct scsi_unit *unit);
 
 /* manage.c */
 /* Has `run` called in a control task. A unit runs one such command at a time. */

@@ -122,6 +122,7 @@ void plx_scsi_nexus_close(struct plx_scsi_nexus *nexus)
 	plx_list_remove(&nexus->link);
 	if (plx_list_is_empty(&unit->nexuses)) {
 		plx_list_remove(&unit->link);
+		free(unit->file);
 		free(unit);
 	}
 	plx_bdev_close(nexus->handle);

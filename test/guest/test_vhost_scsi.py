@@ -28,7 +28,7 @@ def seen(start_module_daemon, guest, size, allocated):
 
     def add(controller, number, disk):
         daemon.vhost_scsi_controller_add_target(
-            ctrlr=controller, scsi_target_num=number, bdev_name=disk
+            ctrlr=controller, scsi_target_num=number, bdev_name=disk, ptpl_file=f"{disk}.json"
         )
 
     qemu = []
@@ -65,7 +65,10 @@ def seen(start_module_daemon, guest, size, allocated):
         ("opcodes", ["Write same(16)", "Persistent reserve out, preempt and abort"]),
         ("sense", ["No Sense"]),
         ("linux_view", ["fua:1", "rotational:0", "write back", "provisioning_mode:unmap"]),
-        ("capabilities", ["(CRH): 1", "Exclusive Access, all registrants: 1"]),
+        (
+            "capabilities",
+            ["(CRH): 1", "(PTPL_C): 1", "(PTPL_A): 1", "Exclusive Access, all registrants: 1"],
+        ),
         ("full_status", ["Key=0xa", "Key=0xb", "Reservation holder", "SAS address: 0x3"]),
         ("preempted", ["Registrations preempted"]),
         ("reservation", ["Key=0xb", "type: Exclusive Access"]),

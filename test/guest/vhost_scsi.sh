@@ -72,7 +72,7 @@ record release sg_raw "$ram" 57 00 00 00 00 00 00 00 00 00
 record read_released read_one "$twin"
 
 persist --out --register --param-sark=a "$ram"
-persist --out --register-ignore --param-sark=b "$twin"
+persist --out --register-ignore --param-aptpl --param-sark=b "$twin"
 persist --out --reserve --param-rk=a --prout-type=1 "$ram"
 record capabilities persist --report-capabilities "$twin"
 record full_status persist --read-full-status "$twin"

@@ -17,11 +17,13 @@ BLOCK, BLOCKS = 512, 32768
 RESERVE, RELEASE = b"\x16", b"\x17"
 TRANSPORT_RESET, PARAMETER_CHANGE, RESCAN, REMOVED = 1, 3, 1, 2
 NOWHERE = 1 << 40
+ADD = "vhost_scsi_controller_add_target"
+UUID = "5c51d15c-0000-4000-8000-000000000001"
 
 
-def add(daemon, disk, number=0, controller="a"):
+def add(daemon, disk, number=0, controller="a", **more):
     return daemon.vhost_scsi_controller_add_target(
-        ctrlr=controller, scsi_target_num=number, bdev_name=disk
+        ctrlr=controller, scsi_target_num=number, bdev_name=disk, **more
     )
 
 
@@ -97,9 +99,7 @@ def stall_a_read(daemon, host, microseconds=600_000_000):
 def test_targets_take_the_first_free_number_and_are_listed(daemon):
     assert add(daemon, "null", 2) == 2
     assert [add(daemon, "null", -1) for _ in range(6)] == [1, 3, 4, 5, 6, 7]
-    full = daemon.refused(
-        "vhost_scsi_controller_add_target", ctrlr="a", scsi_target_num=-1, bdev_name="null"
-    )
+    full = daemon.refused(ADD, ctrlr="a", scsi_target_num=-1, bdev_name="null")
     assert (full.code, full.message) == (-32602, "No space left on device")
     assert remove(daemon, 0) is True
     assert targets(daemon)[0] == {
@@ -268,6 +268,74 @@ def test_a_reserve_follows_a_migration_and_ends_with_the_vm(daemon, host, neighb
         wait_for_sessions(daemon, 1)
         assert (Host(destination).probe(), neighbour.probe()) == ("good", "conflict")
     wait_for(lambda: neighbour.probe() == "good")
+
+
+def register(host, key, keep=True, target=0):
+    parameters = struct.pack(">QQ4xB3x", 0, key, keep)
+    return host.run(b"\x5f\x06" + struct.pack(">3xI", 24), [parameters], target=target).outcome
+
+
+def test_reservations_outlast_a_crash_when_asked_to(start_daemon):
+    daemon = start_daemon("vhost")
+    daemon.bdev_null_create(name="null", num_blocks=8, block_size=BLOCK, uuid=UUID)
+    daemon.vhost_create_scsi_controller(ctrlr="a")
+    add(daemon, "null", 0, ptpl_file="kept.json")
+    add(daemon, "null", 1)
+    saved = [c for name in ("bdev", "vhost_scsi") for c in daemon.framework_get_config(name=name)]
+
+    def crash_and_write(vm):
+        daemon.kill()
+        daemon.start()
+        daemon.call_each(
+            (c["method"], c.get("params")) for c in saved if "_set_" not in c["method"]
+        )
+        vm.reconnect()
+        assert [host.probe(0), host.probe(1)] == ["6/29/00"] * 2
+        return [host.run(write_cdb(0, 1), [bytes(BLOCK)], target=n).outcome for n in (0, 1)]
+
+    with FrontEnd(daemon.dir / "a") as vm:
+        host = Host(vm)
+        host.ready()
+        assert register(host, 0xA) == "good"
+        reserve = b"\x5f\x01\x01" + struct.pack(">2xI", 24)
+        assert host.run(reserve, [struct.pack(">Q16x", 0xA)]).outcome == "good"
+        assert crash_and_write(vm) == ["good", "conflict"]
+        assert register(host, 0xA, keep=False) == "good"
+        assert crash_and_write(vm) == ["good", "good"]
+
+
+def test_a_promise_that_cannot_be_kept_is_not_made(daemon, host, tmp_path):
+    assert register(host, 1) == "5/26/00"
+    path = tmp_path / "folder" / "kept.json"
+    params = {"ctrlr": "a", "scsi_target_num": 1, "bdev_name": "null", "ptpl_file": str(path)}
+    assert str(path) in daemon.refused(ADD, **params).data["hint"]
+    path.parent.mkdir()
+    daemon.call(ADD, **params)
+    other = params | {"scsi_target_num": 2, "ptpl_file": "other.json"}
+    assert daemon.refused(ADD, **other).data["reason"] == "another_file"
+    path.parent.rename(tmp_path / "moved")
+    host.ready(1)
+    assert register(host, 1, target=1) == "4/44/00"
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"version": 2}, "newer_format"),
+        ({"uuid": UUID}, "another_disk"),
+        ({"type": 1, "holder": "3" * 16}, "bad_file"),
+        ({"registrants": [{"initiator": "3" * 16, "key": "1" * 16}] * 2}, "bad_file"),
+        (None, "bad_file"),
+    ],
+)
+def test_a_bad_reservation_file_is_refused_and_left_alone(daemon, tmp_path, edit, reason):
+    path = tmp_path / "kept.json"
+    add(daemon, "null", 1, ptpl_file=str(path))
+    remove(daemon, 1)
+    text = json.dumps(json.loads(path.read_text()) | edit) if edit else path.read_text()[:-1]
+    path.write_text(text)
+    error = daemon.refused(ADD, ctrlr="a", scsi_target_num=1, bdev_name="null", ptpl_file=str(path))
+    assert (error.data["reason"], path.read_text(), len(targets(daemon))) == (reason, text, 1)
 
 
 # The control queue

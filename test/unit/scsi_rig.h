@@ -100,7 +100,7 @@ static inline void call_on_reactor(void *arg)
 	struct call *call = arg;
 
 	plx_scsi_prepare(call->from->path, &call->command);
-	enum plx_scsi_result result = plx_scsi_execute(&call->command);
+	enum plx_scsi_result result = plx_scsi_execute(&call->command, NULL);
 	if (result != PLX_SCSI_PENDING)
 		call_done(&call->command, result);
 }

@@ -131,7 +131,9 @@ void vhost_scsi_handle_commands(struct scsi_queue *queue, struct plx_vhost_reque
 			ready[ready_count++] = as_request(requests[i]);
 	}
 	for (unsigned i = 0; i < ready_count; i++) {
-		enum plx_scsi_result result = plx_scsi_execute(&ready[i]->command);
+		const struct plx_scsi_command *next =
+			i + 1 < ready_count ? &ready[i + 1]->command : NULL;
+		enum plx_scsi_result result = plx_scsi_execute(&ready[i]->command, next);
 
 		if (result != PLX_SCSI_PENDING)
 			respond(ready[i], result);

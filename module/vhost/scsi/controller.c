@@ -52,6 +52,7 @@ static void save(struct plx_vhost_controller *base, json_t *calls)
 			.ctrlr = base->name,
 			.scsi_target_num = number,
 			.bdev_name = target->bdev_name,
+			.ptpl_file = plx_scsi_nexus_reservation_file(target->nexus),
 		};
 		rpc_vhost_scsi_controller_add_target_save(calls, &add);
 	}

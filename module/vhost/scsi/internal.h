@@ -90,11 +90,12 @@ extern const struct plx_vhost_type vhost_scsi_type;
 
 /* target.c: in a control task, with the controller locked. They may yield. */
 int vhost_scsi_add_target(struct scsi_controller *controller, unsigned number,
-			  const char *bdev_name, struct plx_error *error);
+			  const char *bdev_name, const char *reservation_file,
+			  struct plx_error *error);
 /* Takes it from the VMs. It keeps its number until its I/O has ended. */
 void vhost_scsi_unplug(struct scsi_target *target);
-/* Unlocks the controller, and yields until an unplugged target has gone. 0 or -ETIMEDOUT. */
-int vhost_scsi_unlock_and_drain(struct scsi_target *target);
+/* Needs no lock. Yields until an unplugged target has gone; 0 or -ETIMEDOUT. */
+int vhost_scsi_await_drain(struct scsi_target *target);
 /* For a controller that has no session left. */
 void vhost_scsi_close_targets(struct scsi_controller *controller);
 

@@ -80,8 +80,9 @@ rpc_vhost_scsi_controller_add_target(const struct rpc_vhost_scsi_controller_add_
 	if (plx_vhost_controller_acquire(&vhost_scsi_type, params->ctrlr, &base, error))
 		return fail(error);
 	int number = choose_number(as_controller(base), params->scsi_target_num, error);
-	bool is_added = number >= 0 && !vhost_scsi_add_target(as_controller(base), number,
-							      params->bdev_name, error);
+	bool is_added =
+		number >= 0 && !vhost_scsi_add_target(as_controller(base), number,
+						      params->bdev_name, params->ptpl_file, error);
 	plx_vhost_controller_unlock(base);
 	return is_added ? json_integer(number) : fail(error);
 }
@@ -108,7 +109,8 @@ json_t *rpc_vhost_scsi_controller_remove_target(
 	}
 	if (target->nexus)
 		vhost_scsi_unplug(target);
-	if (!vhost_scsi_unlock_and_drain(target))
+	plx_vhost_controller_unlock(base);
+	if (!vhost_scsi_await_drain(target))
 		return json_true();
 	plx_error_set(
 		error, -EBUSY, "draining", "scsi_target_num",

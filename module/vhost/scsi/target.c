@@ -57,10 +57,9 @@ void vhost_scsi_unplug(struct scsi_target *target)
 	vhost_scsi_announce(target->controller, EVENT_REMOVED, target->number);
 }
 
-int vhost_scsi_unlock_and_drain(struct scsi_target *target)
+int vhost_scsi_await_drain(struct scsi_target *target)
 {
 	target->holders++;
-	plx_vhost_controller_unlock(&target->controller->base);
 	int code = plx_event_wait(&target->drained, PLX_DRAIN_TIMEOUT_MS);
 	release(target);
 	return code;
@@ -77,9 +76,7 @@ void vhost_scsi_close_targets(struct scsi_controller *controller)
 			withdraw(target);
 		controller->targets[number] = NULL;
 		target->controller = NULL;
-		target->holders++;
-		plx_event_wait(&target->drained, PLX_DRAIN_TIMEOUT_MS);
-		release(target);
+		vhost_scsi_await_drain(target);
 	}
 }
 
@@ -105,6 +102,7 @@ static int open_nexus(struct scsi_target *target, const char *bdev_name, struct 
 {
 	char *name;
 
+	/* Reservation files know an initiator by a hash of this text, so it cannot change. */
 	if (asprintf(&name, "target %u of vhost controller %s", target->number,
 		     target->controller->base.name) < 0)
 		return plx_fail_no_memory(error);
@@ -130,7 +128,8 @@ static int connect_queues(struct scsi_target *target, struct plx_error *error)
 }
 
 int vhost_scsi_add_target(struct scsi_controller *controller, unsigned number,
-			  const char *bdev_name, struct plx_error *error)
+			  const char *bdev_name, const char *reservation_file,
+			  struct plx_error *error)
 {
 	struct scsi_target *target = malloc(sizeof(*target));
 
@@ -144,10 +143,16 @@ int vhost_scsi_add_target(struct scsi_controller *controller, unsigned number,
 	}
 	target->bdev_name = strdup(plx_scsi_nexus_disk(target->nexus)->name);
 	controller->targets[number] = target;
-	code = target->bdev_name ? connect_queues(target, error) : plx_fail_no_memory(error);
-	if (code)
+	code = target->bdev_name ? 0 : plx_fail_no_memory(error);
+	if (!code && reservation_file)
+		code = plx_scsi_nexus_keep_reservations(target->nexus, reservation_file, error);
+	if (!code)
+		code = connect_queues(target, error);
+	if (code) {
 		withdraw(target);
-	else
-		vhost_scsi_announce(controller, EVENT_ADDED, number);
-	return code;
+		vhost_scsi_await_drain(target);
+		return code;
+	}
+	vhost_scsi_announce(controller, EVENT_ADDED, number);
+	return 0;
 }

@@ -1,0 +1,219 @@
+/* The file that keeps a unit's persistent reservations through a restart (APTPL). */
+#include "internal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
+#include <pollux/rpc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { FORMAT_VERSION = 1, MAX_FILE_BYTES = 64 * 1024 };
+
+#define FIELD "ptpl_file"
+
+static json_t *hex(uint64_t value)
+{
+	return json_sprintf("%016" PRIx64, value);
+}
+
+static bool parse_hex(const char *text, uint64_t *value)
+{
+	*value = strtoull(text, NULL, 16);
+	return strlen(text) == 16 && strspn(text, "0123456789abcdef") == 16;
+}
+
+static json_t *encode(const struct plx_bdev_info *disk, const struct scsi_reservations *state)
+{
+	json_t *list = json_array();
+
+	for (unsigned i = 0; i < state->registrant_count; i++) {
+		const struct scsi_registrant *each = &state->registrants[i];
+
+		if (json_array_append_new(list,
+					  json_pack("{s:o, s:o}", "initiator", hex(each->initiator),
+						    "key", hex(each->key)))) {
+			json_decref(list);
+			return NULL;
+		}
+	}
+	return json_pack("{s:i, s:o, s:i, s:o, s:o}", "version", FORMAT_VERSION, "uuid",
+			 plx_json_uuid(&disk->uuid), "type", state->type, "holder",
+			 hex(state->holder), "registrants", list);
+}
+
+static bool decode(json_t *root, struct scsi_reservations *state)
+{
+	const char *holder, *initiator, *key;
+	json_t *list;
+	int type;
+
+	if (json_unpack(root, "{s:i, s:s, s:o}", "type", &type, "holder", &holder, "registrants",
+			&list) ||
+	    !parse_hex(holder, &state->holder) || !json_is_array(list) ||
+	    json_array_size(list) > SCSI_MAX_REGISTRANTS)
+		return false;
+	state->type = type;
+	state->registrant_count = json_array_size(list);
+	state->is_kept = state->registrant_count;
+	for (unsigned i = 0; i < state->registrant_count; i++) {
+		struct scsi_registrant *each = &state->registrants[i];
+
+		if (json_unpack(json_array_get(list, i), "{s:s, s:s}", "initiator", &initiator,
+				"key", &key) ||
+		    !parse_hex(initiator, &each->initiator) || !parse_hex(key, &each->key))
+			return false;
+	}
+	return scsi_reservations_are_sound(state);
+}
+
+static bool sync_folder_of(const char *path)
+{
+	char copy[PATH_MAX];
+
+	snprintf(copy, sizeof(copy), "%s", path);
+	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fd < 0)
+		return false;
+	bool is_synced = !fsync(fd);
+	close(fd);
+	return is_synced;
+}
+
+/* Blocks. A crash leaves the old contents or the new. */
+static int replace_file(const char *path, const json_t *root, struct plx_error *error)
+{
+	char draft[PATH_MAX + sizeof(".XXXXXX")];
+
+	snprintf(draft, sizeof(draft), "%s.XXXXXX", path);
+	int code = 0, fd = mkostemp(draft, O_CLOEXEC);
+	if (fd < 0)
+		return plx_fail_errno(error, FIELD, "Cannot create a file beside %s", path);
+	if (json_dumpfd(root, fd, JSON_INDENT(2)) || fsync(fd) || rename(draft, path) ||
+	    !sync_folder_of(path)) {
+		code = plx_fail_errno(error, FIELD, "Cannot write %s", path);
+		unlink(draft);
+	}
+	close(fd);
+	return code;
+}
+
+/* Yields. */
+static int store(const char *path, const struct plx_bdev_info *disk,
+		 const struct scsi_reservations *state, struct plx_error *error)
+{
+	json_t *root = encode(disk, state);
+
+	if (!root)
+		return plx_fail_no_memory(error);
+	plx_control_unlock();
+	int code = replace_file(path, root, error);
+	plx_control_lock();
+	json_decref(root);
+	return code;
+}
+
+bool scsi_store_reservations(struct scsi_unit *unit)
+{
+	static const struct scsi_reservations none;
+	struct plx_error error = { 0 };
+
+	if (!store(unit->file, unit->disk, unit->persistent.is_kept ? &unit->persistent : &none,
+		   &error))
+		return true;
+	plx_log_limited(PLX_LOG_ERROR, "The reservations of %s are not saved. %s", unit->disk->name,
+			error.hint);
+	return false;
+}
+
+static int check_and_decode(const char *path, json_t *root, const struct plx_bdev_info *disk,
+			    struct scsi_reservations *state, struct plx_error *error)
+{
+	json_int_t version = json_integer_value(json_object_get(root, "version"));
+	const char *uuid = json_string_value(json_object_get(root, "uuid"));
+	char ours[PLX_UUID_TEXT_BYTES];
+
+	if (version > FORMAT_VERSION)
+		return plx_fail(
+			error, -EINVAL, "newer_format", FIELD,
+			"%s was written by a later release, in a format that this one cannot read.",
+			path);
+	if (version != FORMAT_VERSION || !uuid || !decode(root, state))
+		return plx_fail(error, -EINVAL, "bad_file", FIELD,
+				"%s is damaged, or is no reservation file. Name another, or delete "
+				"it to start afresh.",
+				path);
+	if (strcmp(uuid, plx_uuid_format(&disk->uuid, ours)) != 0)
+		return plx_fail(
+			error, -EINVAL, "another_disk", FIELD,
+			"%s holds the reservations of the disk with UUID %.36s, but %s has %s.",
+			path, uuid, disk->name, ours);
+	return 0;
+}
+
+/* Yields. A missing file is created now, so that a path that cannot be written is refused now. */
+static int load(const char *path, const struct plx_bdev_info *disk, struct scsi_reservations *state,
+		struct plx_error *error)
+{
+	struct stat status;
+	json_t *root = NULL;
+
+	plx_control_unlock();
+	int failed = stat(path, &status) || access(path, R_OK);
+	if (!failed && S_ISREG(status.st_mode) && status.st_size <= MAX_FILE_BYTES)
+		root = json_load_file(path, 0, NULL);
+	plx_control_lock();
+	if (failed && errno == ENOENT)
+		return store(path, disk, state, error);
+	if (failed)
+		return plx_fail_errno(error, FIELD, "Cannot read %s", path);
+	int code = check_and_decode(path, root, disk, state, error);
+	json_decref(root);
+	return code;
+}
+
+static int check_unit(const struct scsi_unit *unit, const char *path, struct plx_error *error)
+{
+	if (unit->file && strcmp(unit->file, path) != 0)
+		return plx_fail(error, -EINVAL, "another_file", FIELD,
+				"%s already keeps its reservations in %s.", unit->disk->name,
+				unit->file);
+	if (!unit->file && (unit->persistent.registrant_count || unit->reserved_by))
+		return plx_fail(error, -EBUSY, "has_reservations", FIELD,
+				"%s already has reservations. Name the file when its first target "
+				"is added.",
+				unit->disk->name);
+	return 0;
+}
+
+int plx_scsi_nexus_keep_reservations(struct plx_scsi_nexus *nexus, const char *path,
+				     struct plx_error *error)
+{
+	struct scsi_unit *unit = nexus->unit;
+	struct scsi_reservations state = { 0 };
+	int code = check_unit(unit, path, error);
+
+	if (code || unit->file)
+		return code;
+	code = load(path, unit->disk, &state, error);
+	/* Again, since loading yields. */
+	if (!code)
+		code = check_unit(unit, path, error);
+	if (code || unit->file)
+		return code;
+	unit->file = strdup(path);
+	if (!unit->file)
+		return plx_fail_no_memory(error);
+	unit->persistent = state;
+	scsi_publish_access(unit);
+	return 0;
+}
+
+const char *plx_scsi_nexus_reservation_file(const struct plx_scsi_nexus *nexus)
+{
+	return nexus->unit->file;
+}

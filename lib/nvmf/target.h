@@ -162,7 +162,7 @@ bool nvmf_address_is_wildcard(const struct plx_nvmf_address *address);
 /* Finds a draining one too. */
 struct nvmf_subsystem *nvmf_subsystem_find(const char *nqn);
 int nvmf_subsystem_create(const char *nqn, const struct nvmf_subsystem_options *options,
-			  struct nvmf_subsystem **subsystem, struct plx_error *error);
+			  struct nvmf_subsystem **created, struct plx_error *error);
 /* Yields, but does not wait for the drain. */
 void nvmf_subsystem_delete(struct nvmf_subsystem *subsystem);
 void nvmf_subsystem_put(struct nvmf_subsystem *subsystem);

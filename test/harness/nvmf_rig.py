@@ -77,7 +77,7 @@ class Subsystem:
 
 @contextlib.contextmanager
 def tidy(daemon: Daemon) -> Iterator[None]:
-    """Deletes the subsystems and RAM disks after the block, and checks that nothing else is left."""
+    """Deletes subsystems and RAM disks after the block, and checks that nothing else is left."""
     with daemon.no_leaks():
         yield
         nqns = [entry["nqn"] for entry in daemon.nvmf_get_subsystems()[1:]]

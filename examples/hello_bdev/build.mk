@@ -1,0 +1,2 @@
+$(dir).uses := app bdev
+$(dir).modules := bdev

@@ -5,6 +5,8 @@
 #pragma once
 
 #include <pollux/reactor_task.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define PLX_GUEST_MAX_REGIONS 512
 #define PLX_GUEST_MAX_BYTES (UINT64_C(16) << 40)
@@ -93,3 +95,11 @@ void plx_guest_log_mark(const struct plx_guest_log *log, uint64_t guest_address,
 /* The same by our own address, for a range that lies in one region of `map`. */
 void plx_guest_log_mark_host(const struct plx_guest_log *log, const struct plx_guest_map *map,
 			     const void *host, uint64_t bytes);
+
+/* ---- Interrupts ---- */
+
+/* Not write(), which as a cancellation point takes two locked instructions. */
+static inline void plx_guest_interrupt(int event_fd)
+{
+	syscall(SYS_write, event_fd, &(uint64_t){ 1 }, sizeof(uint64_t));
+}

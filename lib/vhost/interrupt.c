@@ -1,19 +1,25 @@
 /* Decides when to interrupt the guest. */
 #include "queue.h"
 
-#include <sys/eventfd.h>
-
 static void interrupt(const struct vhost_queue *queue)
 {
 	if (queue->settings.call_fd >= 0)
-		eventfd_write(queue->settings.call_fd, 1);
+		plx_guest_interrupt(queue->settings.call_fd);
+}
+
+/* Only a "no" needs the fence, which waits for the guest's core to give up the used ring. */
+static bool driver_waits(const struct vhost_queue *queue)
+{
+	if (queue->layout->wants_interrupt(queue, queue->unannounced))
+		return true;
+	/* Pairs with the driver's fence: either it sees our entries, or we see that it waits. */
+	atomic_thread_fence(memory_order_seq_cst);
+	return queue->layout->wants_interrupt(queue, queue->unannounced);
 }
 
 static void decide(struct vhost_queue *queue)
 {
-	/* Pairs with the driver's fence: either it sees our entries, or we see that it waits. */
-	atomic_thread_fence(memory_order_seq_cst);
-	if (queue->layout->wants_interrupt(queue, queue->unannounced)) {
+	if (driver_waits(queue)) {
 		interrupt(queue);
 		queue->next_interrupt = plx_now() + queue->interrupt_gap_ticks;
 	}

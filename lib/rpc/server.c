@@ -3,10 +3,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pollux/rpc_file.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -56,26 +56,6 @@ void rpc_server_connection_closed(void)
 	plx_watch_set_events(watch, EPOLLIN);
 }
 
-/* Returns the descriptor that holds it, or -1 with errno set. */
-static int take_lock(void)
-{
-	for (;;) {
-		int fd = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-		struct stat locked = { 0 };
-
-		if (fd < 0)
-			return -1;
-		int failure = flock(fd, LOCK_EX | LOCK_NB) || fstat(fd, &locked) ? errno : 0;
-		/* A daemon that was ending may have removed the file since it was opened. */
-		if (!failure && locked.st_nlink)
-			return fd;
-		close(fd);
-		errno = failure;
-		if (failure)
-			return -1;
-	}
-}
-
 static int listen_at_path(struct plx_error *error)
 {
 	struct stat found;
@@ -104,7 +84,7 @@ int plx_rpc_server_open(const char *path, const char *allowed, struct plx_error 
 		return -ENOMEM;
 	snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
 	snprintf(lock_path, sizeof(lock_path), "%s.lock", path);
-	lock_fd = take_lock();
+	lock_fd = plx_file_lock(lock_path);
 	if (lock_fd < 0 && errno == EWOULDBLOCK)
 		return plx_fail(error, -EADDRINUSE, "socket_in_use", "rpc-socket",
 				"Another daemon is using %s. Stop it, or choose another with -r.",

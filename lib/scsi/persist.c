@@ -2,15 +2,9 @@
 #include "internal.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
-#include <limits.h>
-#include <pollux/rpc.h>
-#include <stdio.h>
+#include <pollux/rpc_file.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { FORMAT_VERSION = 1, MAX_FILE_BYTES = 64 * 1024 };
 
@@ -71,50 +65,11 @@ static bool decode(json_t *root, struct scsi_reservations *state)
 	return scsi_reservations_are_sound(state);
 }
 
-static bool sync_folder_of(const char *path)
-{
-	char copy[PATH_MAX];
-
-	snprintf(copy, sizeof(copy), "%s", path);
-	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	if (fd < 0)
-		return false;
-	bool is_synced = !fsync(fd);
-	close(fd);
-	return is_synced;
-}
-
-/* Blocks. A crash leaves the old contents or the new. */
-static int replace_file(const char *path, const json_t *root, struct plx_error *error)
-{
-	char draft[PATH_MAX + sizeof(".XXXXXX")];
-
-	snprintf(draft, sizeof(draft), "%s.XXXXXX", path);
-	int code = 0, fd = mkostemp(draft, O_CLOEXEC);
-	if (fd < 0)
-		return plx_fail_errno(error, FIELD, "Cannot create a file beside %s", path);
-	if (json_dumpfd(root, fd, JSON_INDENT(2)) || fsync(fd) || rename(draft, path) ||
-	    !sync_folder_of(path)) {
-		code = plx_fail_errno(error, FIELD, "Cannot write %s", path);
-		unlink(draft);
-	}
-	close(fd);
-	return code;
-}
-
 /* Yields. */
 static int store(const char *path, const struct plx_bdev_info *disk,
 		 const struct scsi_reservations *state, struct plx_error *error)
 {
-	json_t *root = encode(disk, state);
-
-	if (!root)
-		return plx_fail_no_memory(error);
-	plx_control_unlock();
-	int code = replace_file(path, root, error);
-	plx_control_lock();
-	json_decref(root);
-	return code;
+	return plx_file_replace_json(path, encode(disk, state), FIELD, error);
 }
 
 bool scsi_store_reservations(struct scsi_unit *unit)
@@ -159,19 +114,12 @@ static int check_and_decode(const char *path, json_t *root, const struct plx_bde
 static int load(const char *path, const struct plx_bdev_info *disk, struct scsi_reservations *state,
 		struct plx_error *error)
 {
-	struct stat status;
-	json_t *root = NULL;
+	json_t *root;
+	int code = plx_file_read_json(path, MAX_FILE_BYTES, &root, FIELD, error);
 
-	plx_control_unlock();
-	int failed = stat(path, &status) || access(path, R_OK);
-	if (!failed && S_ISREG(status.st_mode) && status.st_size <= MAX_FILE_BYTES)
-		root = json_load_file(path, 0, NULL);
-	plx_control_lock();
-	if (failed && errno == ENOENT)
-		return store(path, disk, state, error);
-	if (failed)
-		return plx_fail_errno(error, FIELD, "Cannot read %s", path);
-	int code = check_and_decode(path, root, disk, state, error);
+	if (code)
+		return code == -ENOENT ? store(path, disk, state, error) : code;
+	code = check_and_decode(path, root, disk, state, error);
 	json_decref(root);
 	return code;
 }

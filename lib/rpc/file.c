@@ -1,0 +1,121 @@
+/* Reading, locking and atomically replacing small files. */
+#include <pollux/rpc_file.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool is_still_at(int fd, const char *path)
+{
+	struct stat opened, named;
+
+	return !fstat(fd, &opened) && !lstat(path, &named) && opened.st_dev == named.st_dev &&
+	       opened.st_ino == named.st_ino;
+}
+
+int plx_file_lock(const char *path)
+{
+	for (;;) {
+		int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+
+		if (fd < 0)
+			return -1;
+		int failure = flock(fd, LOCK_EX | LOCK_NB) ? errno : 0;
+		/* The last holder may have removed or renamed the file since it was opened. */
+		if (!failure && is_still_at(fd, path))
+			return fd;
+		close(fd);
+		errno = failure;
+		if (failure)
+			return -1;
+	}
+}
+
+static bool write_all(int fd, const char *data, size_t bytes)
+{
+	while (bytes) {
+		ssize_t written = write(fd, data, bytes);
+
+		if (written < 0)
+			return false;
+		data += written;
+		bytes -= (size_t)written;
+	}
+	return true;
+}
+
+static bool sync_folder_of(const char *path)
+{
+	char copy[PATH_MAX];
+
+	snprintf(copy, sizeof(copy), "%s", path);
+	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	if (fd < 0)
+		return false;
+	bool is_synced = !fsync(fd);
+	close(fd);
+	return is_synced;
+}
+
+/* The draft has a fixed name, so that crashes leave one behind at most. */
+static int replace(const char *path, const void *data, size_t bytes, const char *field,
+		   struct plx_error *error)
+{
+	char draft[PATH_MAX + sizeof(".new")];
+
+	snprintf(draft, sizeof(draft), "%s.new", path);
+	int code = 0, fd = plx_file_lock(draft);
+	if (fd < 0)
+		return plx_fail_errno(error, field, "Cannot create a file beside %s", path);
+	if (fchmod(fd, 0600) || ftruncate(fd, 0) || !write_all(fd, data, bytes) || fsync(fd) ||
+	    rename(draft, path)) {
+		code = plx_fail_errno(error, field, "Cannot write %s", path);
+		unlink(draft);
+	} else if (!sync_folder_of(path)) {
+		code = plx_fail_errno(error, field, "Cannot sync the folder of %s", path);
+	}
+	close(fd);
+	return code;
+}
+
+int plx_file_replace(const char *path, const void *data, size_t bytes, const char *field,
+		     struct plx_error *error)
+{
+	plx_control_unlock();
+	int code = replace(path, data, bytes, field, error);
+	plx_control_lock();
+	return code;
+}
+
+int plx_file_replace_json(const char *path, json_t *root, const char *field,
+			  struct plx_error *error)
+{
+	char *text = root ? json_dumps(root, JSON_INDENT(2)) : NULL;
+	int code = text ? plx_file_replace(path, text, strlen(text), field, error)
+			: plx_fail_no_memory(error);
+
+	free(text);
+	json_decref(root);
+	return code;
+}
+
+int plx_file_read_json(const char *path, size_t max_bytes, json_t **root, const char *field,
+		       struct plx_error *error)
+{
+	struct stat status;
+
+	*root = NULL;
+	plx_control_unlock();
+	int failed = stat(path, &status) || access(path, R_OK);
+	if (!failed && S_ISREG(status.st_mode) && (size_t)status.st_size <= max_bytes)
+		*root = json_load_file(path, 0, NULL);
+	plx_control_lock();
+	return failed ? plx_fail_errno(error, field, "Cannot read %s", path) : 0;
+}

@@ -25,7 +25,8 @@ $(error $(BUILD)/config.mk is missing: run ./configure first)
 endif
 include $(BUILD)/config.mk
 include mk/flags.mk mk/libraries.mk mk/folders.mk $(wildcard mk/schema.mk) mk/rules.mk
+include mk/install.mk
 endif
 
 clean:
-	rm -rf $(addprefix $(BUILD)/,bin examples fio gen lib obj test compile_commands.json)
+	rm -rf $(addprefix $(BUILD)/,bin deb examples fio gen lib man obj test compile_commands.json)

@@ -175,8 +175,10 @@ int plx_app_main(struct plx_app_options *options, int argc, char **argv)
 {
 	struct plx_error error = { 0 };
 
+	options->is_daemon = true;
 	plx_app_parse(options, argc, argv);
-	if (plx_app_start(options, &error)) {
+	if ((options->in_background && app_service_fork(&error)) ||
+	    plx_app_start(options, &error)) {
 		/* A signal cuts short what the configuration was waiting for; that is no failure.
 		 */
 		if (plx_app_stop_is_requested())
@@ -187,6 +189,7 @@ int plx_app_main(struct plx_app_options *options, int argc, char **argv)
 	plx_log_notice("Pollux %s: %s is %s, on %u core%s", PLX_VERSION, options->name,
 		       options->wait_for_rpc ? "waiting for framework_start_init" : "ready",
 		       plx_reactor_count(), plx_reactor_count() == 1 ? "" : "s");
+	app_service_ready();
 	int status = plx_app_wait();
 	plx_app_stop();
 	return status;

@@ -30,6 +30,7 @@ SETTER(set_no_rpc_server, no_rpc_server, true)
 SETTER(set_wait_for_rpc, wait_for_rpc, true)
 SETTER(set_ignore_config_errors, ignore_config_errors, true)
 SETTER(set_pid_file, pid_file, value)
+SETTER(set_in_background, in_background, true)
 
 static int set_config_file(const char *value, struct plx_error *error)
 {
@@ -119,6 +120,11 @@ const struct plx_app_flag app_common_flags[] = {
 	{ 0, "silence-noticelog", NULL, "log only warnings and errors", silence_notices },
 	{ 'h', "help", NULL, "show this and exit", show_help },
 	{ 'v', "version", NULL, "show the version and exit", show_version },
+	{ 0 },
+};
+
+const struct plx_app_flag app_daemon_flags[] = {
+	{ 0, "background", NULL, "return once it is ready, and serve on", set_in_background },
 	{ 0 },
 };
 

@@ -17,11 +17,17 @@ int app_cores_lock(const struct plx_reactor_config *configs, unsigned count,
 		   struct plx_error *error);
 void app_cores_unlock(void);
 
-/* The flags that every program has, and -f. Their values go to app_options_in_hand. */
-extern const struct plx_app_flag app_common_flags[], app_pid_file_flags[];
+/* The flags of every program, of daemons, and -f. Their values go to app_options_in_hand. */
+extern const struct plx_app_flag app_common_flags[], app_daemon_flags[], app_pid_file_flags[];
 /* Those that are accepted and do nothing; they have no `apply` unless the value needs a check. */
 extern const struct plx_app_flag app_idle_flags[];
 extern struct plx_app_options *app_options_in_hand;
 _Noreturn void app_show_help(void);
+
+/* For --background, before any thread starts. The parent exits once the child is ready or dead. */
+int app_service_fork(struct plx_error *error);
+void app_service_ready(void);
+/* Just before exiting after a takeover: the service goes on in that process. */
+void app_service_hand_over(pid_t successor);
 
 int app_log_flag_set(const char *name, bool enabled, struct plx_error *error);

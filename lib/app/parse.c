@@ -120,6 +120,7 @@ void plx_app_parse(struct plx_app_options *options, int argc, char **argv)
 	entry_count = 0;
 	add_flags(options->flags);
 	add_flags(options->has_pid_file_flag ? app_pid_file_flags : NULL);
+	add_flags(options->is_daemon ? app_daemon_flags : NULL);
 	add_flags(app_common_flags);
 	add_flags(app_idle_flags);
 	describe_to_getopt(letters, names);

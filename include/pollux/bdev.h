@@ -19,6 +19,12 @@ enum plx_io_type {
 	PLX_IO_UNMAP,
 	PLX_IO_WRITE_ZEROES, /* always available: the layer writes zeroes if the driver cannot */
 	PLX_IO_COMPARE,	     /* likewise: the layer reads and compares */
+	/*
+	 * Likewise. Writes `iov[1]` if the blocks equal `iov[0]`, with no other write to them in
+	 * between. There are just those two elements, each as long as the blocks. Beyond the limit
+	 * of a device that does this itself, it is PLX_IO_UNSUPPORTED.
+	 */
+	PLX_IO_COMPARE_AND_WRITE,
 	PLX_IO_TYPE_COUNT,
 };
 
@@ -49,7 +55,7 @@ enum plx_io_status {
 
 /* Nested in the front end's request. Nothing needs clearing between uses. */
 struct plx_bdev_io {
-	/* The caller sets all of these, and the layer changes none of them. */
+	/* The caller sets all of these, and finds them unchanged when the I/O ends. */
 	uint8_t type;  /* enum plx_io_type */
 	uint8_t flags; /* enum plx_io_flag */
 	/* Any number, size and alignment, adding up to the blocks; unused where there is no data */
@@ -62,6 +68,7 @@ struct plx_bdev_io {
 	uint16_t nvme_status; /* status code type << 8 | status code */
 
 	/* The layer's own. */
+	uint8_t guard_state;
 	struct plx_bdev_channel *channel;
 	uint64_t submitted_ticks;
 	struct plx_list link;

@@ -16,13 +16,14 @@
 /* Sets of I/O types. */
 #define PLX_IO_BIT(type) (1U << (type))
 #define PLX_IO_READ_WRITE (PLX_IO_BIT(PLX_IO_READ) | PLX_IO_BIT(PLX_IO_WRITE))
-#define PLX_IO_ALL_TYPES (PLX_IO_BIT(PLX_IO_TYPE_COUNT) - 1)
+/* All but compare-and-write, which is a promise of atomicity that a driver makes by name. */
+#define PLX_IO_ALL_TYPES (PLX_IO_BIT(PLX_IO_COMPARE_AND_WRITE) - 1)
 
 /* A zero stands for "no limit". With none on its data, a read or write takes the shortest path. */
 struct plx_bdev_limits {
 	/*
-	 * What `submit` takes. A flush that it does not take succeeds at once, write-zeroes and
-	 * compare are emulated, and an unmap is unsupported.
+	 * What `submit` takes. A flush that it does not take succeeds at once, write-zeroes,
+	 * compare and compare-and-write are emulated, and an unmap is unsupported.
 	 */
 	uint32_t types;
 	/* Those for which it honours PLX_IO_FUA. With a write cache, a flush follows the others. */
@@ -36,6 +37,12 @@ struct plx_bdev_limits {
 	bool needs_page_list;	  /* segments meet only on 4 KiB boundaries, as in a PRP list */
 
 	uint64_t max_unmap_blocks, max_zeroes_blocks;
+	/*
+	 * A compare-and-write is never split or bounced, so its data may be in any memory. One that
+	 * is longer than this, or crosses a boundary, is unsupported: emulating it would not
+	 * exclude the medium's other users.
+	 */
+	uint32_t max_compare_and_write_blocks;
 };
 
 struct plx_bdev_ops {

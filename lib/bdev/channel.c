@@ -27,6 +27,7 @@ static void refresh(void *arg)
 	channel->is_gone = core->is_draining;
 	channel->is_resetting = core->is_resetting && !core->is_draining;
 	bdev_qos_refresh(channel);
+	bdev_guard_refresh(channel);
 	bdev_choose_path(channel);
 	if (goes || resets)
 		bdev_abort(channel, goes ? PLX_IO_GONE : PLX_IO_ABORTED);
@@ -46,7 +47,7 @@ static uint8_t flushed_types(const struct plx_bdev *bdev)
 
 	if (!bdev->info.has_write_cache || !(bdev->limits.types & flush))
 		return 0;
-	return PLX_IO_ALL_TYPES & ~(bdev->limits.fua_types & bdev->limits.types) & ~flush;
+	return BDEV_EVERY_TYPE & ~(bdev->limits.fua_types & bdev->limits.types) & ~flush;
 }
 
 static struct plx_bdev_channel *allocate(struct plx_bdev *bdev, struct plx_reactor *reactor)
@@ -70,6 +71,7 @@ static struct plx_bdev_channel *allocate(struct plx_bdev *bdev, struct plx_react
 	plx_list_init(&channel->held);
 	plx_list_init(&channel->parked);
 	bdev_qos_init(channel);
+	bdev_guard_init(channel);
 	if (!bdev_jobs_init(channel))
 		return channel;
 	free(channel);
@@ -83,6 +85,7 @@ static void stop(void *arg)
 	assert(!channel->in_flight);
 	plx_flush_cancel(&channel->resume);
 	plx_timer_stop(&channel->next_pass);
+	plx_timer_stop(&channel->guard_retry);
 }
 
 static void release(struct plx_bdev *bdev, struct plx_bdev_channel *channel)

@@ -5,15 +5,19 @@
 static json_t *describe_io_types(const struct plx_bdev_info *info)
 {
 	static const char *const absent[] = {
-		"nvme_admin",	 "nvme_io",	    "nvme_io_md",	   "zcopy",
-		"get_zone_info", "zone_management", "zone_append",	   "compare_and_write",
-		"abort",	 "seek_hole",	    "seek_data",	   "copy",
-		"nvme_iov_md",	 "nvme_nssr",	    "write_uncorrectable",
+		"nvme_admin",	 "nvme_io",
+		"nvme_io_md",	 "zcopy",
+		"get_zone_info", "zone_management",
+		"zone_append",	 "abort",
+		"seek_hole",	 "seek_data",
+		"copy",		 "nvme_iov_md",
+		"nvme_nssr",	 "write_uncorrectable",
 	};
 	bool can_write = !info->is_read_only;
-	json_t *types = json_pack("{sb sb sb sb sb sb sb}", "read", true, "write", can_write,
+	json_t *types = json_pack("{sb sb sb sb sb sb sb sb}", "read", true, "write", can_write,
 				  "unmap", can_write && info->can_unmap, "flush", true, "reset",
-				  true, "write_zeroes", can_write, "compare", true);
+				  true, "write_zeroes", can_write, "compare", true,
+				  "compare_and_write", can_write);
 
 	for (size_t i = 0; i < PLX_COUNT_OF(absent); i++)
 		json_object_set_new(types, absent[i], json_false());

@@ -110,6 +110,7 @@ static void destroy(struct plx_task *task)
 	plx_names_remove(&by_uuid, core->uuid);
 	bdev_core_count--;
 	free(core->histogram);
+	free(core->guard);
 	free(core);
 }
 

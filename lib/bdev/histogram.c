@@ -91,7 +91,7 @@ json_t *rpc_bdev_enable_histogram(const struct rpc_bdev_enable_histogram *params
 {
 	/* The values of `opc` are in the order of enum plx_io_type. */
 	struct bdev_histogram model = {
-		.types = params->has.opc ? PLX_IO_BIT(params->opc) : PLX_IO_ALL_TYPES,
+		.types = params->has.opc ? PLX_IO_BIT(params->opc) : BDEV_EVERY_TYPE,
 		.granularity = params->granularity,
 		.min_range = range_of(params->granularity, ticks_from_ns(params->min_nsec)),
 		.max_range = range_of(params->granularity, ticks_from_ns(params->max_nsec)),

@@ -7,8 +7,10 @@
 enum { BDEV_STATUS_COUNT = PLX_IO_BOUNCE + 1 };
 
 #define BDEV_DATA_TYPES (PLX_IO_READ_WRITE | PLX_IO_BIT(PLX_IO_COMPARE))
-#define BDEV_CHANGING_TYPES \
-	(PLX_IO_BIT(PLX_IO_WRITE) | PLX_IO_BIT(PLX_IO_UNMAP) | PLX_IO_BIT(PLX_IO_WRITE_ZEROES))
+#define BDEV_CHANGING_TYPES                                                                      \
+	(PLX_IO_BIT(PLX_IO_WRITE) | PLX_IO_BIT(PLX_IO_UNMAP) | PLX_IO_BIT(PLX_IO_WRITE_ZEROES) | \
+	 PLX_IO_BIT(PLX_IO_COMPARE_AND_WRITE))
+#define BDEV_EVERY_TYPE (PLX_IO_BIT(PLX_IO_TYPE_COUNT) - 1)
 /* The size of the shared buffer of zeroes. */
 #define BDEV_ZEROES_BYTES (256 * PLX_KIB)
 
@@ -70,6 +72,8 @@ struct bdev_core {
 	struct bdev_histogram *histogram;
 	uint64_t sampling_period_us;
 	struct bdev_qos qos;
+	struct bdev_guard *guard;
+	_Atomic bool wants_guard; /* a reactor sets it */
 
 	char uuid[PLX_UUID_TEXT_BYTES];
 	char name[];
@@ -85,6 +89,7 @@ struct plx_bdev_channel {
 	bool is_unhindered;    /* nothing holds I/O back or times it */
 	bool has_data_limits;
 	uint32_t in_flight; /* callers' I/O that was answered "pending" */
+	struct bdev_guard *guard;
 	struct bdev_stats stats;
 
 	const struct plx_bdev *bdev;
@@ -97,6 +102,12 @@ struct plx_bdev_channel {
 	uint32_t held_count;
 	struct plx_list parked; /* refused by a full driver */
 	struct plx_flush resume;
+
+	uint8_t guarded_types;
+	uint32_t earlier_ios; /* in flight since before the guard */
+	uint32_t guard_retry_us;
+	struct plx_list excluded; /* waiting for the guard's locks */
+	struct plx_timer guard_retry;
 
 	uint64_t limit_costs[BDEV_LIMIT_COUNT]; /* ticks for an I/O or a byte, times 2^32 */
 	struct bdev_throttle throttles[2];
@@ -145,12 +156,22 @@ void bdev_refresh_channels(struct bdev_core *core);
 void bdev_choose_path(struct plx_bdev_channel *channel);
 enum plx_io_status bdev_admit(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
 enum plx_io_status bdev_dispatch(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
+enum plx_io_status bdev_start(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
 /* May also give PLX_IO_BOUNCE. */
 enum plx_io_status bdev_offer(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
 /* Ends a caller's pending I/O, unless `status` is "pending" still. */
 void bdev_settle(struct plx_bdev_io *io, enum plx_io_status status);
 void bdev_resume(struct plx_flush *flush);
 void bdev_abort(struct plx_bdev_channel *channel, enum plx_io_status status);
+
+/* guard.c */
+void bdev_guard_init(struct plx_bdev_channel *channel);
+void bdev_guard_refresh(struct plx_bdev_channel *channel);
+/* The stage before bdev_start(), for the channel's `guarded_types`. */
+enum plx_io_status bdev_guard_enter(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
+/* On a channel with a guard, every I/O ends through this, which may give it a further step. */
+enum plx_io_status bdev_guard_advance(struct plx_bdev_channel *channel, struct plx_bdev_io *io,
+				      enum plx_io_status status);
 
 /* limits.c */
 bool bdev_has_data_limits(const struct plx_bdev_limits *limits);

@@ -1,7 +1,8 @@
 /*
- * The data path. An I/O is admitted (checked, held by a reset, throttled), dispatched (made into a
- * job if the driver cannot take it whole) and offered to the driver (or parked). While none of
- * those has anything to do, plx_bdev_submit() skips them all.
+ * The data path. An I/O is admitted (checked, held by a reset, throttled), dispatched (kept apart
+ * from a compare-and-write), started (made into a job if the driver cannot take it whole) and
+ * offered to the driver (or parked). While none of those has anything to do, plx_bdev_submit()
+ * skips them all.
  */
 #include "internal.h"
 
@@ -30,7 +31,7 @@ const char *plx_io_status_name(enum plx_io_status status)
 
 void bdev_choose_path(struct plx_bdev_channel *channel)
 {
-	uint32_t types = channel->bdev->limits.types & BDEV_DATA_TYPES;
+	uint32_t types = channel->bdev->limits.types & BDEV_DATA_TYPES & ~channel->guarded_types;
 
 	if (channel->bdev->info.is_read_only)
 		types &= ~BDEV_CHANGING_TYPES;
@@ -102,6 +103,8 @@ void bdev_settle(struct plx_bdev_io *io, enum plx_io_status status)
 {
 	struct plx_bdev_channel *channel = io->channel;
 
+	if (plx_unlikely(channel->guard))
+		status = bdev_guard_advance(channel, io, status);
 	if (status == PLX_IO_PENDING)
 		return;
 	record(channel, io, status);
@@ -130,13 +133,30 @@ enum plx_io_status bdev_offer(struct plx_bdev_channel *channel, struct plx_bdev_
 	return status == PLX_IO_FULL ? park(channel, io) : status;
 }
 
-enum plx_io_status bdev_dispatch(struct plx_bdev_channel *channel, struct plx_bdev_io *io)
+enum plx_io_status bdev_start(struct plx_bdev_channel *channel, struct plx_bdev_io *io)
 {
 	if (needs_flush(channel, io) || !bdev_fits(channel, io))
 		return bdev_job_start(channel, io, false);
 	enum plx_io_status status = bdev_offer(channel, io);
 
 	return status == PLX_IO_BOUNCE ? bdev_job_start(channel, io, true) : status;
+}
+
+enum plx_io_status bdev_dispatch(struct plx_bdev_channel *channel, struct plx_bdev_io *io)
+{
+	if (plx_unlikely(channel->guarded_types >> io->type & 1))
+		return bdev_guard_enter(channel, io);
+	return bdev_start(channel, io);
+}
+
+static bool is_supported(const struct plx_bdev *bdev, const struct plx_bdev_io *io)
+{
+	bool is_native = bdev->limits.types & PLX_IO_BIT(io->type);
+
+	if (plx_unlikely(io->type == PLX_IO_COMPARE_AND_WRITE))
+		return !is_native ||
+		       io->num_blocks <= bdev_max_blocks(bdev, io->type, io->offset_blocks);
+	return is_native || io->type == PLX_IO_WRITE_ZEROES || io->type == PLX_IO_COMPARE;
 }
 
 /* Gives the final status of an I/O that the driver need not see, and "pending" for any other. */
@@ -151,8 +171,7 @@ static enum plx_io_status check(const struct plx_bdev_channel *channel,
 		return bdev->limits.types & PLX_IO_BIT(PLX_IO_FLUSH) ? PLX_IO_PENDING : PLX_IO_OK;
 	if (bdev->info.is_read_only && BDEV_CHANGING_TYPES & PLX_IO_BIT(io->type))
 		return PLX_IO_READ_ONLY;
-	if (io->type != PLX_IO_WRITE_ZEROES && io->type != PLX_IO_COMPARE &&
-	    !(bdev->limits.types & PLX_IO_BIT(io->type)))
+	if (!is_supported(bdev, io))
 		return PLX_IO_UNSUPPORTED;
 	if (is_inside(channel, io->offset_blocks, io->num_blocks))
 		return PLX_IO_PENDING;
@@ -180,6 +199,7 @@ static OUT_OF_LINE enum plx_io_status submit_in_stages(struct plx_bdev_channel *
 						       struct plx_bdev_io *io)
 {
 	io->channel = channel;
+	io->guard_state = channel->guard != NULL;
 	io->submitted_ticks = read_clock(channel);
 	return answer(channel, io, bdev_admit(channel, io));
 }
@@ -188,6 +208,7 @@ static OUT_OF_LINE enum plx_io_status follow_up(struct plx_bdev_channel *channel
 						struct plx_bdev_io *io, enum plx_io_status status)
 {
 	io->channel = channel;
+	io->guard_state = channel->guard != NULL;
 	io->submitted_ticks = plx_now();
 	if (status == PLX_IO_FULL)
 		status = park(channel, io);
@@ -261,6 +282,7 @@ void bdev_abort(struct plx_bdev_channel *channel, enum plx_io_status status)
 
 	bdev_jobs_abort(channel, status);
 	plx_list_splice(&ios, &channel->parked);
+	plx_list_splice(&ios, &channel->excluded);
 	bdev_qos_take_all(channel, &ios);
 	for (struct plx_bdev_io *io; (io = plx_list_pop(&ios, struct plx_bdev_io, link));)
 		proceed(io, status);

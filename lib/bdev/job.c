@@ -197,6 +197,10 @@ static bool piece_cut(struct piece *piece)
 	io->offset_blocks = parent->offset_blocks + job->cut_blocks;
 	io->num_blocks = plx_min(parent->num_blocks - job->cut_blocks,
 				 bdev_max_blocks(bdev, io->type, io->offset_blocks));
+	if (io->type == PLX_IO_COMPARE_AND_WRITE) {
+		io->iov = parent->iov;
+		io->iov_count = parent->iov_count;
+	}
 	if (!(BDEV_DATA_TYPES & PLX_IO_BIT(io->type)))
 		return true;
 	if (parent->type == PLX_IO_WRITE_ZEROES) {

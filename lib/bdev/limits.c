@@ -23,6 +23,8 @@ uint64_t bdev_max_blocks(const struct plx_bdev *bdev, enum plx_io_type type, uin
 	uint64_t most = limits->max_bytes ? limits->max_bytes / bdev->info.block_size : UINT64_MAX;
 	uint32_t boundary = limits->boundary_blocks;
 
+	if (type == PLX_IO_COMPARE_AND_WRITE)
+		most = or_unlimited(limits->max_compare_and_write_blocks);
 	return boundary ? plx_min(most, boundary - offset_blocks % boundary) : most;
 }
 

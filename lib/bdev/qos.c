@@ -50,7 +50,8 @@ static uint64_t spend(struct plx_bdev_channel *channel, enum bdev_limit limit, u
 static bool book(struct bdev_throttle *throttle, const struct plx_bdev_io *io)
 {
 	struct plx_bdev_channel *channel = throttle->channel;
-	bool has_data = BDEV_DATA_TYPES & PLX_IO_BIT(io->type);
+	bool has_data =
+		BDEV_DATA_TYPES & PLX_IO_BIT(io->type) || io->type == PLX_IO_COMPARE_AND_WRITE;
 	uint64_t bytes = has_data ? io->num_blocks * channel->bdev->info.block_size : 0;
 	uint64_t start = spend(channel, BDEV_RW_IOS, 1);
 

@@ -217,8 +217,8 @@ int plx_bdev_stack_add(struct plx_bdev_stack *stack, const struct plx_bdev_layer
 		bdev->info.optimal_io_boundary = 0;
 
 	/* The base splits, bounces and emulates, so that it is done once. */
-	bdev->limits.types = PLX_IO_ALL_TYPES & ~(base->can_unmap ? 0 : PLX_IO_BIT(PLX_IO_UNMAP));
-	bdev->limits.fua_types = PLX_IO_ALL_TYPES;
+	bdev->limits.types = BDEV_EVERY_TYPE & ~(base->can_unmap ? 0 : PLX_IO_BIT(PLX_IO_UNMAP));
+	bdev->limits.fua_types = BDEV_EVERY_TYPE;
 	bdev->ops = is_filter(stack) ? &bdev_filter_ops : &bdev_range_ops;
 	bdev->skips_examine = true;
 

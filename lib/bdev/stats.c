@@ -94,7 +94,7 @@ static void describe_kinds(json_t *object, const struct bdev_stats *stats, uint3
 		uint32_t types;
 	} kinds[] = {
 		{ "read", "read", PLX_IO_BIT(PLX_IO_READ) | PLX_IO_BIT(PLX_IO_COMPARE) },
-		{ "write", "written", PLX_IO_BIT(PLX_IO_WRITE) | PLX_IO_BIT(PLX_IO_WRITE_ZEROES) },
+		{ "write", "written", BDEV_CHANGING_TYPES & ~PLX_IO_BIT(PLX_IO_UNMAP) },
 		{ "unmap", "unmapped", PLX_IO_BIT(PLX_IO_UNMAP) },
 		{ "copy", "copied", 0 },
 	};

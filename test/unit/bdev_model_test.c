@@ -55,6 +55,19 @@ static uint32_t scatter(struct zone *zone, size_t bytes)
 	return count;
 }
 
+static void prepare_compare_and_write(struct zone *zone, uint8_t *data, size_t bytes)
+{
+	zone->iov[0] = (struct iovec){ memcpy(zone->memory, data, bytes), bytes };
+	zone->iov[1] = (struct iovec){ noise + below(ZONE_BYTES), bytes };
+	zone->request.io.iov_count = 2;
+	if (below(2)) {
+		memcpy(data, zone->iov[1].iov_base, bytes);
+	} else {
+		zone->memory[below(bytes)] ^= 1;
+		zone->expected = PLX_IO_MISCOMPARE;
+	}
+}
+
 static void prepare(struct zone *zone, const struct plx_bdev_info *info)
 {
 	struct plx_bdev_io *io = &zone->request.io;
@@ -72,6 +85,10 @@ static void prepare(struct zone *zone, const struct plx_bdev_info *info)
 	uint8_t *data = model + io->offset_blocks * RIG_BLOCK;
 
 	zone->expected = PLX_IO_OK;
+	if (io->type == PLX_IO_COMPARE_AND_WRITE) {
+		prepare_compare_and_write(zone, data, bytes);
+		return;
+	}
 	if (io->type == PLX_IO_UNMAP && !info->can_unmap)
 		zone->expected = PLX_IO_UNSUPPORTED;
 	else if (io->type == PLX_IO_UNMAP || io->type == PLX_IO_WRITE_ZEROES)

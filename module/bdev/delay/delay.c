@@ -48,7 +48,7 @@ static void pass_on(struct plx_timer *timer)
 
 static uint64_t choose_delay_us(struct channel *channel, const struct plx_bdev_io *io)
 {
-	bool is_write = io->type == PLX_IO_WRITE;
+	bool is_write = io->type == PLX_IO_WRITE || io->type == PLX_IO_COMPARE_AND_WRITE;
 
 	if (!is_write && io->type != PLX_IO_READ && io->type != PLX_IO_COMPARE)
 		return 0;

@@ -54,9 +54,13 @@ static struct state *state_of(struct plx_bdev_io *io)
 static struct rule *rule_for(struct channel *channel, const struct plx_bdev_io *io)
 {
 	static const uint8_t kinds[PLX_IO_TYPE_COUNT] = {
-		[PLX_IO_READ] = IO_TYPE(READ),	 [PLX_IO_COMPARE] = IO_TYPE(READ),
-		[PLX_IO_WRITE] = IO_TYPE(WRITE), [PLX_IO_WRITE_ZEROES] = IO_TYPE(WRITE),
-		[PLX_IO_FLUSH] = IO_TYPE(FLUSH), [PLX_IO_UNMAP] = IO_TYPE(UNMAP),
+		[PLX_IO_READ] = IO_TYPE(READ),
+		[PLX_IO_COMPARE] = IO_TYPE(READ),
+		[PLX_IO_WRITE] = IO_TYPE(WRITE),
+		[PLX_IO_WRITE_ZEROES] = IO_TYPE(WRITE),
+		[PLX_IO_FLUSH] = IO_TYPE(FLUSH),
+		[PLX_IO_UNMAP] = IO_TYPE(UNMAP),
+		[PLX_IO_COMPARE_AND_WRITE] = IO_TYPE(WRITE),
 	};
 	struct disk *disk = plx_bdev_stack_params(channel->layer.layer->stack);
 

@@ -9,7 +9,9 @@ lib/env.ldlibs := $(DPDK_LIBS)
 
 lib/reactor.uses := env
 
-lib/rpc.uses := reactor
+lib/handover.uses := reactor
+
+lib/rpc.uses := handover
 lib/rpc.ldlibs := -ljansson
 
 lib/iobuf.uses := rpc
@@ -19,7 +21,7 @@ lib/bdev.ldlibs := -lm
 
 lib/sock.uses := rpc
 lib/pdu.uses := sock
-lib/guest.uses := reactor
+lib/guest.uses := handover
 
 lib/nvme.uses := pdu iobuf
 lib/nvmf.uses := bdev

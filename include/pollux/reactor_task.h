@@ -79,3 +79,15 @@ void plx_watch_set_events(struct plx_watch *watch, uint32_t events);
  * its watch and free `arg`. Close the descriptor afterwards. NULL is harmless.
  */
 void plx_watch_stop(struct plx_watch *watch);
+
+/*
+ * The same, for a socket that clients reach and that a takeover hands on. While the gate is closed
+ * `ready` is not called: in the old daemon from the round of sessions on, and in the new one until
+ * it commits.
+ */
+struct plx_watch *plx_watch_start_gated(int fd, uint32_t events, void (*ready)(void *arg),
+					void *arg);
+void plx_watch_gate_close(void);
+void plx_watch_gate_open(void);
+/* Whether a gated watch's `ready` has begun and not returned. */
+bool plx_watch_gate_is_busy(void);

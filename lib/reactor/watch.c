@@ -21,14 +21,19 @@ struct plx_watch {
 	void *arg;
 	int fd;
 	uint32_t events;
-	enum { WATCH_ARMED, WATCH_QUEUED, WATCH_RUNNING } state;
-	bool is_stopped;
+	enum { WATCH_ARMED, WATCH_QUEUED, WATCH_RUNNING, WATCH_HELD } state;
+	bool is_stopped, is_gated;
+	struct plx_list held_link;
 	pthread_t runner;
 	struct plx_event *finished; /* of a task that waits in plx_watch_stop() */
 };
 
 static int epoll_fd = -1, inbox_fd = -1;
 static struct plx_task *_Atomic inbox; /* newest first */
+
+static bool is_gate_closed;
+static unsigned running_gated_count;
+static struct plx_list held = PLX_LIST_INIT(held);
 
 void plx_task_start(struct plx_task *task)
 {
@@ -71,10 +76,17 @@ static void watch_run(struct plx_task *task)
 {
 	struct plx_watch *watch = plx_container_of(task, struct plx_watch, task);
 
+	if (watch->is_gated && is_gate_closed && !watch->is_stopped) {
+		watch->state = WATCH_HELD;
+		plx_list_append(&held, &watch->held_link);
+		return;
+	}
 	watch->state = WATCH_RUNNING;
 	watch->runner = pthread_self();
+	running_gated_count += watch->is_gated;
 	if (!watch->is_stopped)
 		watch->ready(watch->arg);
+	running_gated_count -= watch->is_gated;
 	if (!watch->is_stopped) {
 		arm(watch, EPOLL_CTL_MOD);
 		return;
@@ -164,10 +176,39 @@ void plx_watch_stop(struct plx_watch *watch)
 		return;
 	epoll_ctl(epoll_fd, EPOLL_CTL_DEL, watch->fd, NULL);
 	watch->is_stopped = true;
-	if (watch->state == WATCH_ARMED) {
+	if (watch->state == WATCH_HELD)
+		plx_list_remove(&watch->held_link);
+	if (watch->state == WATCH_ARMED || watch->state == WATCH_HELD) {
 		free(watch);
 	} else if (watch->state == WATCH_RUNNING && !pthread_equal(watch->runner, pthread_self())) {
 		watch->finished = &finished;
 		plx_event_wait(&finished, PLX_WAIT_FOREVER);
 	}
+}
+
+struct plx_watch *plx_watch_start_gated(int fd, uint32_t events, void (*ready)(void *arg),
+					void *arg)
+{
+	struct plx_watch *watch = plx_watch_start(fd, events, ready, arg);
+
+	if (watch)
+		watch->is_gated = true;
+	return watch;
+}
+
+void plx_watch_gate_close(void)
+{
+	is_gate_closed = true;
+}
+
+void plx_watch_gate_open(void)
+{
+	is_gate_closed = false;
+	for (struct plx_watch *watch; (watch = plx_list_pop(&held, struct plx_watch, held_link));)
+		arm(watch, EPOLL_CTL_MOD);
+}
+
+bool plx_watch_gate_is_busy(void)
+{
+	return running_gated_count;
 }

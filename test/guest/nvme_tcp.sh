@@ -29,9 +29,9 @@ verify() {
 
 use_ext4() {
 	modprobe -a crc32c_generic ext4
-	mkfs.ext4 -q /dev/nvme0n2
+	mkfs.ext4 -q "$file_disk"
 	mkdir /tmp/mnt
-	mount /dev/nvme0n2 /tmp/mnt
+	mount "$file_disk" /tmp/mnt
 	cp -r "$SHARE/files" /tmp/mnt
 	head -c 4M /dev/zero | tr '\0' x >/tmp/mnt/deleted
 	sync
@@ -39,29 +39,29 @@ use_ext4() {
 	sync
 	fstrim /tmp/mnt
 	umount /tmp/mnt
-	mount -o ro /dev/nvme0n2 /tmp/mnt
+	mount -o ro "$file_disk" /tmp/mnt
 	diff -r "$SHARE/files" /tmp/mnt/files
 	umount /tmp/mnt
 }
 
 use_data_commands() {
-	local first_block=(/dev/nvme0n1 --start-block=0 --block-count=0 --data-size=512)
+	local first_block=("$ram_disk" --start-block=0 --block-count=0 --data-size=512)
 	nvme write "${first_block[@]}" --data="$SHARE/files/0" --force-unit-access
 	nvme compare "${first_block[@]}" --data="$SHARE/files/0"
-	nvme flush /dev/nvme0n1
-	nvme write-zeroes /dev/nvme0n1 --start-block=0 --block-count=0
+	nvme flush "$ram_disk"
+	nvme write-zeroes "$ram_disk" --start-block=0 --block-count=0
 	nvme read "${first_block[@]}" --data=/tmp/block
 	cmp -n 512 /tmp/block /dev/zero
-	nvme dsm /dev/nvme0n1 --ad --slbs=0,64 --blocks=8,8
+	nvme dsm "$ram_disk" --ad --slbs=0,64 --blocks=8,8
 }
 
-# under_io COMMAND...: runs it while nvme0n1 is written and read back, again and again.
+# under_io COMMAND...: runs it while the RAM disk is written and read back, again and again.
 under_io() {
 	rm -f /tmp/stop /tmp/started
 	until [[ -e /tmp/stop ]]; do
 		for file in "$SHARE"/files/[12]; do
-			dd if="$file" of=/dev/nvme0n1 bs=64k oflag=direct status=none
-			dd if=/dev/nvme0n1 bs=64k count=4 iflag=direct status=none | cmp - "$file"
+			dd if="$file" of="$ram_disk" bs=64k oflag=direct status=none
+			dd if="$ram_disk" bs=64k count=4 iflag=direct status=none | cmp - "$file"
 			: >/tmp/started
 		done
 	done &
@@ -101,13 +101,14 @@ fabrics connect "$SMALL_PORT" -n "$NQN:small"
 for device in nvme0n1 nvme0n2 nvme1n1 nvme2n1; do
 	await test -b /dev/$device
 done
+ram_disk=$(namespace_device nvme0 1) file_disk=$(namespace_device nvme0 2)
 
 for command in id-ctrl list-ns list-ctrl smart-log error-log fw-log; do
 	record $command nvme $command /dev/nvme0 -o json
 done
 record effects-log nvme effects-log /dev/nvme0 --csi=0
-record id-ns nvme id-ns /dev/nvme0n2 -o json
-record uuid cat /sys/block/nvme0n1/uuid
+record id-ns nvme id-ns "$file_disk" -o json
+record uuid cat "/sys/block/${ram_disk#/dev/}/uuid"
 record small-queue cat /sys/class/nvme/nvme2/sqsize
 nvme set-feature /dev/nvme0 -f 6 -v 0
 record cache-off nvme get-feature /dev/nvme0 -f 6
@@ -115,7 +116,7 @@ nvme set-feature /dev/nvme0 -f 6 -v 1
 record cache-on nvme get-feature /dev/nvme0 -f 6
 host inspect
 
-record fio verify plain=/dev/nvme0n1 digests=/dev/nvme1n1 small=/dev/nvme2n1
+record fio verify plain="$ram_disk" digests=/dev/nvme1n1 small=/dev/nvme2n1
 record ext4 use_ext4
 record commands use_data_commands
 record add under_io add_namespace

@@ -29,6 +29,12 @@ await() {
 	done
 }
 
+# namespace_device CONTROLLER NSID: prints its device. Linux names them in the order that it finds them.
+namespace_device() {
+	local file
+	file=$(grep -lx "$2" /sys/block/"$1"n*/nsid) && basename "${file%/nsid}" | sed 's|^|/dev/|'
+}
+
 # host NAME: has the test run its hook of that name, and waits for it.
 host() {
 	: >"$SHARE/$1.request"

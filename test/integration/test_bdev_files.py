@@ -10,8 +10,10 @@ import pytest
 
 from harness import ROOT, unavailable, wait_for
 from harness import nvme_command as nvme
+from harness import virtio_blk as blk
 from harness.bdev import MIB, create_on_file, described, names, queue_to, sparse_file
 from harness.tcp_target import check_round_trip, noise
+from harness.vhost_user import DEVICE_FEATURES, FrontEnd
 
 each_driver = pytest.mark.parametrize("driver", ["aio", "uring"])
 CAPACITY_EXCEEDED = 0x81
@@ -93,6 +95,22 @@ def test_a_block_device(nvmf_tgt, disk, driver):
             expected = noise(MIB)[:4096] + bytes(4096)
             assert queue.check(nvme.read(0, 2, 1, 4096)).data == expected
         assert disk.read_bytes()[:8192] == expected
+
+
+@pytest.mark.parametrize("can_flush", [False, True])
+def test_a_write_is_flushed_for_a_vm_that_cannot_ask(vhost, disk, can_flush):
+    features = DEVICE_FEATURES if can_flush else DEVICE_FEATURES & ~blk.F_FLUSH
+    with loop_device(disk) as device:
+        create_on_file(vhost, "aio", device)
+        vhost.vhost_create_blk_controller(ctrlr="c", dev_name="f")
+        with FrontEnd(vhost.dir / "c", features=features) as vm:
+            virtio = blk.Disk(vm.start_queue())
+            before = counters(device)["flushes"]
+            assert virtio.run(blk.OUT, 0, [bytes(blk.SECTOR)]) == blk.OK
+            assert (counters(device)["flushes"] > before) == (not can_flush)
+            if can_flush:
+                assert virtio.run(blk.FLUSH) == blk.OK
+                assert counters(device)["flushes"] > before
 
 
 @each_driver

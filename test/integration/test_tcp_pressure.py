@@ -31,9 +31,10 @@ def stalled_reader(controller, nsid=RAM):
 
 @pytest.mark.parametrize("digests", [False, True])
 @pytest.mark.parametrize("nsid", [RAM, DELAYED], ids=["ram", "delayed"])
-def test_a_stalled_reader_blocks_no_writer_and_gets_whole_blocks(tcp_target, nsid, digests):
-    old, new = b"o" * 512, b"n" * 512
-    with tcp_target.connect(hdgst=digests, ddgst=digests) as controller:
+def test_a_stalled_reader_blocks_no_writer_and_gets_whole_blocks(nvmf_tgt, nsid, digests):
+    """On one core: on two, a read may run at the same moment as the write, and mix with it."""
+    target, old, new = TcpTarget(nvmf_tgt), b"o" * 512, b"n" * 512
+    with nvmf_tgt.no_leaks(), target.connect(hdgst=digests, ddgst=digests) as controller:
         writer = controller.io_queue()
         writer.check(nvme.write(0, old * LARGE_BLOCKS, nsid))
         reader, cids = stalled_reader(controller, nsid)

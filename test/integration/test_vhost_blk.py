@@ -12,7 +12,7 @@ import pytest
 from harness import ROOT, wait_for
 from harness import virtio_blk as blk
 from harness.guest_memory import PAGE
-from harness.vhost_user import DEVICE_FEATURES, FrontEnd
+from harness.vhost_user import FrontEnd
 from harness.virtio_blk import SECTOR, Disk
 from harness.virtqueue import UNTOUCHED, Buffer
 
@@ -158,20 +158,6 @@ def test_unaligned_buffers_reach_a_direct_file(vhost, file_disk):
         disk.write(0, source)
         disk.read(0, target)
         assert vm.memory.read(target.address - 1, PAGE + 2) == edge + data + edge
-
-
-@pytest.mark.usefixtures("file_disk")
-@pytest.mark.parametrize("can_flush", [False, True])
-def test_a_write_is_flushed_for_a_driver_that_cannot_ask(vhost, can_flush):
-    vhost.vhost_delete_controller(ctrlr="file")
-    vhost.bdev_error_create(base_name="file")
-    vhost.vhost_create_blk_controller(ctrlr="faulty", dev_name="EE_file")
-    vhost.bdev_error_inject_error(name="EE_file", io_type="flush", error_type="failure", num=1)
-    features = DEVICE_FEATURES if can_flush else DEVICE_FEATURES & ~blk.F_FLUSH
-    with FrontEnd(vhost.dir / "faulty", features=features) as vm:
-        disk = Disk(vm.start_queue())
-        statuses = [disk.run(blk.OUT, 0, [bytes(SECTOR)]), disk.run(blk.FLUSH)]
-    assert statuses == ([blk.OK, blk.IOERR] if can_flush else [blk.IOERR, blk.OK])
 
 
 def test_resize_is_announced(vhost, file_disk):

@@ -30,6 +30,9 @@ lib/vhost.uses := bdev guest
 
 lib/app.uses := rpc
 
+lib/load.uses := app
+lib/load.ldlibs := -lm
+
 # What every module of a group may use.
 module/bdev.uses := bdev
 module/nvmf.uses := nvmf

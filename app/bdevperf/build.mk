@@ -1,0 +1,2 @@
+$(dir).uses := load bdev
+$(dir).modules := bdev

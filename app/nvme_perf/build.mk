@@ -1,0 +1,2 @@
+$(dir).uses := load nvme
+$(dir).aliases := spdk_nvme_perf

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <pollux/bdev.h>
+#include <pollux/handover.h>
 #include <pollux/rpc.h>
 
 #define PLX_BDEV_MAX_NAME_BYTES 255
@@ -87,6 +88,12 @@ struct plx_bdev_ops {
 	void (*describe)(struct plx_bdev *bdev, json_t *driver_specific);
 	/* Appends the call that creates it. Devices are saved in order of creation. */
 	void (*save)(struct plx_bdev *bdev, json_t *config);
+	/*
+	 * In a takeover's plan: writes what the saved call needs besides its parameters, for
+	 * plx_bdev_inherited(). Without it the device is named, and the takeover refused. The layer
+	 * drains the device; a driver that has more to do also registers a part (handover.h).
+	 */
+	int (*hand_over)(struct plx_bdev *bdev, struct plx_record *record, struct plx_error *error);
 };
 
 /* Nested in the driver's device. Zero it, then fill in all but `core`. */
@@ -134,6 +141,12 @@ int plx_bdev_delete(const char *name, const struct plx_bdev_ops *ops, struct plx
 int plx_bdev_wait_removed(const char *name, struct plx_error *error);
 /* Yields until every device has been examined; a create method for a lasting medium ends so. */
 int plx_bdev_wait_for_examine(struct plx_error *error);
+
+/* For `hand_over`, where the saved call alone gives the same device while the old one serves. */
+int plx_bdev_hand_over_nothing(struct plx_bdev *bdev, struct plx_record *record,
+			       struct plx_error *error);
+/* What `hand_over` wrote for that device; NULL unless this daemon is taking over one so named. */
+struct plx_record *plx_bdev_inherited(const char *name);
 
 /* For `writes_at_once`, in a driver that never says "pending". */
 bool plx_bdev_always_at_once(void *context);

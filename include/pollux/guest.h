@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include <pollux/handover_record.h>
 #include <pollux/reactor_task.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -27,6 +28,7 @@ struct plx_guest_window;
 int plx_guest_window_open(int fd, uint64_t offset, uint64_t bytes, struct plx_guest_fault *fault,
 			  struct plx_guest_window **window, struct plx_error *error);
 void *plx_guest_window_base(const struct plx_guest_window *window);
+uint64_t plx_guest_window_bytes(const struct plx_guest_window *window);
 /* NULL is harmless. */
 void plx_guest_window_close(struct plx_guest_window *window);
 
@@ -82,6 +84,19 @@ int plx_guest_translate(const struct plx_guest_map *map, uint64_t guest_address,
 /* Copies a range out. False if a part of it is not guest memory. */
 bool plx_guest_read(const struct plx_guest_map *map, uint64_t guest_address, void *to,
 		    size_t bytes);
+
+/*
+ * ---- For a takeover, in a control task. Each has a record to itself, and NULL comes out as NULL.
+ * Importing yields. A map shares the regions of `old` that stay, so a second import is quick.
+ */
+
+void plx_guest_window_export(const struct plx_guest_window *window, struct plx_record *record);
+int plx_guest_window_import(struct plx_record *record, struct plx_guest_fault *fault,
+			    struct plx_guest_window **window, struct plx_error *error);
+void plx_guest_map_export(const struct plx_guest_map *map, struct plx_record *record);
+int plx_guest_map_import(const struct plx_guest_map *old, struct plx_record *record,
+			 struct plx_guest_fault *fault, struct plx_guest_map **map,
+			 struct plx_error *error);
 
 /* ---- The dirty log: a bit for each 4 KiB of guest addresses. Mark after writing. ---- */
 

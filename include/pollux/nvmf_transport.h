@@ -74,6 +74,7 @@ struct plx_nvmf_queue {
 
 	/* The core's own, on the reactor. */
 	uint8_t state;
+	bool is_paused;
 	uint16_t sq_head, masked_oncs;
 	uint32_t holds, namespace_count, max_io_bytes;
 	const struct nvmf_command *commands;
@@ -119,6 +120,8 @@ struct plx_nvmf_transport_ops {
 	enum plx_nvmf_trtype trtype;
 	uint32_t sgls; /* these two go into Identify Controller */
 	uint8_t msdbd;
+	/* See nvmf_handover.h. Without it, a takeover is refused while the transport listens. */
+	const struct plx_nvmf_handover_ops *handover;
 
 	/* ---- In a control task. These may yield. ---- */
 

@@ -11,7 +11,8 @@ struct plx_guest_window {
 	/* What it shows, so that a region which is sent again need not be mapped again. */
 	dev_t device;
 	ino_t inode;
-	uint64_t offset;
+	uint64_t offset, bytes;
+	int fd; /* kept for a takeover */
 	unsigned map_count; /* of the maps that share it */
 };
 

@@ -2,12 +2,14 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 /* Without the control lock: the file may be on a slow file system. */
 static int map_file(struct plx_guest_window *window, int fd, uint64_t bytes,
@@ -41,7 +43,8 @@ static int map_file(struct plx_guest_window *window, int fd, uint64_t bytes,
 	window->base = base + lead;
 	window->device = file.st_dev;
 	window->inode = file.st_ino;
-	return 0;
+	window->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	return window->fd < 0 ? plx_fail_errno(error, NULL, "Cannot keep the shared memory") : 0;
 }
 
 /* Tearing down the page tables of a large VM takes long, so other tasks run meanwhile. */
@@ -50,6 +53,8 @@ static void unmap_and_free(struct plx_guest_window *window)
 	plx_control_unlock();
 	if (window->base)
 		munmap(window->mapping.base, window->mapping.bytes);
+	if (window->fd >= 0)
+		close(window->fd);
 	plx_control_lock();
 	free(window);
 }
@@ -64,7 +69,9 @@ int plx_guest_window_open(int fd, uint64_t offset, uint64_t bytes, struct plx_gu
 	struct plx_guest_window *opened = malloc(sizeof(*opened));
 	if (!opened)
 		return plx_fail_no_memory(error);
-	*opened = (struct plx_guest_window){ .fault = fault, .offset = offset };
+	*opened = (struct plx_guest_window){
+		.fault = fault, .offset = offset, .bytes = bytes, .fd = -1
+	};
 	plx_control_unlock();
 	int result = map_file(opened, fd, bytes, error);
 	plx_control_lock();
@@ -88,4 +95,9 @@ void plx_guest_window_close(struct plx_guest_window *window)
 		return;
 	guest_fault_unwatch(window);
 	unmap_and_free(window);
+}
+
+uint64_t plx_guest_window_bytes(const struct plx_guest_window *window)
+{
+	return window->bytes;
 }

@@ -53,7 +53,8 @@ struct plx_rpc_method {
 	const char *remember_in; /* a component */
 	enum plx_rpc_state state;
 	int decode_error;
-	bool ignores_unknown, waits;
+	bool ignores_unknown, waits, is_durable;
+	const char *const *undoes, *const *identity;
 
 	/* The registry's own. */
 	void *remembered;

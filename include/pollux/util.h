@@ -250,6 +250,8 @@ struct plx_uuid {
 };
 
 void plx_uuid_random(struct plx_uuid *uuid);
+/* Until it is called with NULL, this thread's random UUIDs follow from `seed`. */
+void plx_uuid_seed_thread(const struct plx_uuid *seed);
 /* The same `space` (NULL for Pollux's own) and `name` always give the same UUID. */
 void plx_uuid_derive(struct plx_uuid *uuid, const struct plx_uuid *space, const void *name,
 		     size_t bytes);

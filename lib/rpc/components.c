@@ -3,11 +3,13 @@
 #include "rpc_schema.h"
 
 #include <assert.h>
+#include <pollux/rpc_state.h>
 #include <string.h>
 
 static struct plx_list components = PLX_LIST_INIT(components);
 static enum { AWAITING_INIT, CHANGING, READY } state;
 static struct plx_list *last_started = &components;
+static __thread bool saves_secrets;
 
 static struct plx_component *find_in(struct plx_list *list, const char *name)
 {
@@ -107,6 +109,39 @@ json_t *rpc_framework_get_subsystems(struct plx_error *error)
 	return result;
 }
 
+static json_t *save(const struct plx_component *component)
+{
+	json_t *config = json_array();
+
+	rpc_methods_save_remembered(component->name, config);
+	if (component->save)
+		component->save(config);
+	return config;
+}
+
+json_t *plx_rpc_config_save(bool with_secrets)
+{
+	json_t *list = json_array();
+	int failed = 0;
+
+	saves_secrets = with_secrets;
+	plx_list_for_each(struct plx_component, component, &components, link)
+		failed |= json_array_append_new(list, json_pack("{s:s, s:o}", "subsystem",
+								component->name, "config",
+								save(component)));
+	saves_secrets = false;
+	if (!failed)
+		return json_pack("{s:i, s:o}", "pollux_format", RPC_CONFIG_FORMAT, "subsystems",
+				 list);
+	json_decref(list);
+	return NULL;
+}
+
+bool plx_rpc_saves_secrets(void)
+{
+	return saves_secrets;
+}
+
 json_t *rpc_framework_get_config(const struct rpc_framework_get_config *params,
 				 struct plx_error *error)
 {
@@ -120,9 +155,5 @@ json_t *rpc_framework_get_config(const struct rpc_framework_get_config *params,
 				 params->name);
 		return NULL;
 	}
-	json_t *config = json_array();
-	rpc_methods_save_remembered(component->name, config);
-	if (component->save)
-		component->save(config);
-	return config;
+	return save(component);
 }

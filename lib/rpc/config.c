@@ -6,15 +6,13 @@
 
 #include <errno.h>
 
-enum { FORMAT_VERSION = 1 };
-
 static const char *string_of(json_t *object, const char *key)
 {
 	return json_string_value(json_object_get(object, key));
 }
 
 static int add_call(json_t *calls, const char *subsystem, size_t entry, json_t *call,
-		    struct plx_error *error)
+		    bool keeps_all, struct plx_error *error)
 {
 	const char *method = string_of(call, "method"), *key;
 	json_t *value;
@@ -30,7 +28,7 @@ static int add_call(json_t *calls, const char *subsystem, size_t entry, json_t *
 					"Entry %zu of subsystem %s has \"%s\"; write \"params\".",
 					entry, subsystem, key);
 	}
-	if (!rpc_method_find(method) && !rpc_component_exists(subsystem)) {
+	if (!keeps_all && !rpc_method_find(method) && !rpc_component_exists(subsystem)) {
 		plx_log_notice("Skipping %s: this program has no subsystem %s", method, subsystem);
 		return 0;
 	}
@@ -40,7 +38,8 @@ static int add_call(json_t *calls, const char *subsystem, size_t entry, json_t *
 	return json_array_append_new(calls, flat) ? plx_fail_no_memory(error) : 0;
 }
 
-static int add_subsystem(json_t *calls, size_t number, json_t *subsystem, struct plx_error *error)
+static int add_subsystem(json_t *calls, size_t number, json_t *subsystem, bool keeps_all,
+			 struct plx_error *error)
 {
 	const char *name = string_of(subsystem, "subsystem");
 	json_t *entries = json_object_get(subsystem, "config");
@@ -55,47 +54,55 @@ static int add_subsystem(json_t *calls, size_t number, json_t *subsystem, struct
 		json_t *entry = json_array_get(entries, i);
 
 		if (!json_is_array(entry))
-			result = add_call(calls, name, i + 1, entry, error);
+			result = add_call(calls, name, i + 1, entry, keeps_all, error);
 		for (size_t j = 0; j < json_array_size(entry) && !result; j++)
-			result = add_call(calls, name, i + 1, json_array_get(entry, j), error);
+			result = add_call(calls, name, i + 1, json_array_get(entry, j), keeps_all, error);
 	}
 	return result;
 }
 
-static int flatten(json_t *calls, json_t *root, struct plx_error *error)
+static int flatten(json_t *calls, json_t *root, bool keeps_all, struct plx_error *error)
 {
 	json_t *version = json_object_get(root, "pollux_format");
 	json_t *subsystems = json_object_get(root, "subsystems");
 	int result = 0;
 
-	if (version && json_integer_value(version) != FORMAT_VERSION)
+	if (version && json_integer_value(version) != RPC_CONFIG_FORMAT)
 		return plx_fail(error, -EINVAL, "unknown_format", NULL,
 				"Its pollux_format is not %d, the one that this release reads.",
-				FORMAT_VERSION);
+				RPC_CONFIG_FORMAT);
 	if (!json_is_array(subsystems))
 		return plx_fail(error, -EINVAL, "bad_config", NULL,
 				"It must be an object with an array \"subsystems\".");
 	for (size_t i = 0; i < json_array_size(subsystems) && !result; i++)
-		result = add_subsystem(calls, i + 1, json_array_get(subsystems, i), error);
+		result = add_subsystem(calls, i + 1, json_array_get(subsystems, i), keeps_all, error);
 	return result;
+}
+
+json_t *rpc_config_flatten(json_t *root, bool keeps_all, struct plx_error *error)
+{
+	json_t *calls = json_array();
+
+	if (!flatten(calls, root, keeps_all, error))
+		return calls;
+	json_decref(calls);
+	return NULL;
 }
 
 json_t *plx_rpc_config_read(const char *path, struct plx_error *error)
 {
-	json_t *root = rpc_parse_file(path, error), *calls = json_array();
+	json_t *root = rpc_parse_file(path, error);
+	json_t *calls = root ? rpc_config_flatten(root, false, error) : NULL;
 
-	if (!root || flatten(calls, root, error)) {
+	if (!calls)
 		plx_error_set(error, error->code, error->reason, "config", "%s: %s", path,
 			      error->hint);
-		json_decref(calls);
-		calls = NULL;
-	}
 	json_decref(root);
 	return calls;
 }
 
 /* A method that is missing or refused fails in the first pass, before any device is touched. */
-static bool belongs_to_this_pass(json_t *call)
+bool rpc_config_call_is_due(json_t *call)
 {
 	struct plx_rpc_method *method = rpc_method_resolve(string_of(call, "method"), false, NULL);
 
@@ -120,7 +127,7 @@ int plx_rpc_config_apply(json_t *config, bool ignore_errors, struct plx_error *e
 {
 	for (size_t i = 0; i < json_array_size(config) && !plx_control_is_stopping(); i++) {
 		json_t *call = json_array_get(config, i);
-		int result = belongs_to_this_pass(call) ? make_call(call, error) : 0;
+		int result = rpc_config_call_is_due(call) ? make_call(call, error) : 0;
 
 		if (result && !ignore_errors)
 			return result;

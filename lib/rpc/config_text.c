@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_FILE_MIB = 64, FIRST_READ_BYTES = 65536 };
+enum { FIRST_READ_BYTES = 65536 };
 
 struct text {
 	char *data;
@@ -18,7 +18,7 @@ struct text {
 /* Reads to the end without asking for the size, since the file may be a pipe. */
 static int read_all(int fd, struct text *text, struct plx_error *error)
 {
-	const size_t limit = MAX_FILE_MIB * PLX_MIB;
+	const size_t limit = RPC_CONFIG_MAX_MIB * PLX_MIB;
 	size_t capacity = 0;
 
 	while (text->bytes <= limit) {
@@ -35,7 +35,7 @@ static int read_all(int fd, struct text *text, struct plx_error *error)
 		text->bytes += (size_t)got;
 	}
 	return plx_fail(error, -EFBIG, "too_large", NULL, "It is larger than %d MiB.",
-			MAX_FILE_MIB);
+			RPC_CONFIG_MAX_MIB);
 }
 
 static bool has_at(const struct text *text, size_t at, const char *expected)

@@ -51,10 +51,34 @@ json_t *rpc_parse(char *text, size_t bytes, struct plx_error *error);
 /* Takes `result`; without one the reply carries `error`. `id` may be NULL. */
 json_t *rpc_make_reply(json_t *id, json_t *result, const struct plx_error *error);
 
-/* ---- config_text.c ---- */
+/* ---- config.c, config_text.c ---- */
+
+enum { RPC_CONFIG_FORMAT = 1, RPC_CONFIG_MAX_MIB = 64 };
+
+/* A configuration as a list of calls; `keeps_all` with those of subsystems that this lacks. */
+json_t *rpc_config_flatten(json_t *root, bool keeps_all, struct plx_error *error);
+/* Whether a call belongs to the present pass: that before initialisation, or that after. */
+bool rpc_config_call_is_due(json_t *call);
 
 /* An error's hint calls the file "it". */
 json_t *rpc_parse_file(const char *path, struct plx_error *error);
+
+/* ---- state_changes.c: how a request or a batch reaches the state file, in order of use ---- */
+
+/* Zero it, and set `call_count`. */
+struct rpc_changes {
+	size_t call_count;
+	struct rpc_intent *intents; /* by a call's index; NULL if none is a change */
+	struct plx_error refusal;   /* why the changes must not run, if it has a code */
+};
+
+void rpc_changes_add(struct rpc_changes *changes, size_t index, const struct plx_rpc_method *method,
+		     json_t *params);
+/* The rest yield. */
+void rpc_changes_announce(struct rpc_changes *changes);
+json_t *rpc_changes_invoke(struct rpc_changes *changes, size_t index, struct plx_rpc_method *method,
+			   json_t *params, struct plx_error *error);
+void rpc_changes_settle(struct rpc_changes *changes);
 
 /* ---- connection.c, requests.c, server.c ---- */
 

@@ -22,7 +22,9 @@ enum {
 struct exchange {
 	struct rpc_connection *connection;
 	json_t *request;
-	json_t *replies; /* of a batch */
+	json_t *replies;    /* of a batch */
+	json_t *held_reply; /* of a single change, until the state file has it */
+	struct rpc_changes changes;
 	size_t reply_bytes;
 	unsigned holders;
 };
@@ -36,6 +38,7 @@ struct waiter {
 struct call {
 	struct plx_task task;
 	struct exchange *exchange;
+	size_t index; /* in its batch */
 	struct plx_rpc_method *method;
 	json_t *id, *params;   /* borrowed from the request */
 	struct waiter *waiter; /* while the connection waits for it */
@@ -46,7 +49,10 @@ static unsigned waiting_calls;
 static void answer(struct exchange *exchange, json_t *reply)
 {
 	if (!exchange->replies) {
-		rpc_connection_send(exchange->connection, reply);
+		if (exchange->changes.intents)
+			exchange->held_reply = reply;
+		else
+			rpc_connection_send(exchange->connection, reply);
 		return;
 	}
 	exchange->reply_bytes += json_dumpb(reply, NULL, 0, JSON_COMPACT);
@@ -57,6 +63,9 @@ static void exchange_release(struct exchange *exchange)
 {
 	if (--exchange->holders)
 		return;
+	rpc_changes_settle(&exchange->changes);
+	if (exchange->held_reply)
+		rpc_connection_send(exchange->connection, exchange->held_reply);
 	if (json_array_size(exchange->replies))
 		rpc_connection_send(exchange->connection, exchange->replies);
 	else
@@ -89,7 +98,8 @@ static void run(const struct call *call)
 			      "Not run: the batch's replies have passed %d MiB. Split it.",
 			      MAX_BATCH_REPLY_MIB);
 	else
-		result = rpc_method_invoke(call->method, call->params, &error);
+		result = rpc_changes_invoke(&call->exchange->changes, call->index, call->method,
+					    call->params, &error);
 	finish(call, result, &error);
 }
 
@@ -159,11 +169,33 @@ static int check_envelope(json_t *request, struct plx_error *error)
 		     : 0;
 }
 
-static void serve_call(struct exchange *exchange, json_t *request, unsigned *left_in_a_row)
+static json_t *request_at(const struct exchange *exchange, size_t index)
 {
+	return exchange->replies ? json_array_get(exchange->request, index) : exchange->request;
+}
+
+static void announce_changes(struct exchange *exchange)
+{
+	for (size_t i = 0; i < exchange->changes.call_count; i++) {
+		json_t *request = request_at(exchange, i);
+		const char *name = json_string_value(json_object_get(request, "method"));
+		const struct plx_rpc_method *method =
+			check_envelope(request, NULL) ? NULL : rpc_method_resolve(name, true, NULL);
+
+		if (method)
+			rpc_changes_add(&exchange->changes, i, method,
+					json_object_get(request, "params"));
+	}
+	rpc_changes_announce(&exchange->changes);
+}
+
+static void serve_call(struct exchange *exchange, size_t index, unsigned *left_in_a_row)
+{
+	json_t *request = request_at(exchange, index);
 	json_t *id = json_object_get(request, "id");
 	struct call call = {
 		.exchange = exchange,
+		.index = index,
 		.id = json_is_string(id) || json_is_number(id) ? id : NULL,
 		.params = json_object_get(request, "params"),
 	};
@@ -200,6 +232,7 @@ static struct exchange *exchange_new(json_t *request, struct plx_error *error)
 		return NULL;
 	}
 	exchange->request = json_incref(request);
+	exchange->changes.call_count = is_batch ? json_array_size(request) : 1;
 	exchange->holders = 1;
 	return exchange;
 }
@@ -215,9 +248,8 @@ void rpc_request_serve(struct rpc_connection *connection, json_t *request, unsig
 	}
 	exchange->connection = connection;
 	rpc_connection_hold(connection);
-	if (!exchange->replies)
-		serve_call(exchange, request, left_in_a_row);
-	for (size_t i = 0; i < json_array_size(request); i++)
-		serve_call(exchange, json_array_get(request, i), left_in_a_row);
+	announce_changes(exchange);
+	for (size_t i = 0; i < exchange->changes.call_count; i++)
+		serve_call(exchange, i, left_in_a_row);
 	exchange_release(exchange);
 }

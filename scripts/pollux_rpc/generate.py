@@ -180,6 +180,9 @@ class Generator:
             "decode_error": method.decode_error,
             "ignores_unknown": method.ignore_unknown,
             "waits": method.waits,
+            "is_durable": method.is_durable,
+            "undoes": names(method.undoes),
+            "identity": names(method.identity),
         }
         self.add_entry(method.name, fields)
         if method.remember:

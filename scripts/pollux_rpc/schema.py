@@ -30,7 +30,7 @@ FORM_TYPES = {
 FILE_KEYS = "decode_error groups methods refused"
 METHOD_KEYS = (
     "help params include state aliases result decode_error ignore_unknown waits remember handler "
-    "policy why output"
+    "policy why output durable undoes identity"
 )
 PARAM_KEYS = (
     "type help required default min max values zero_is_unset legacy save policy accept why "
@@ -143,6 +143,22 @@ class Method:
         self.has_handler: bool = raw.get("handler", True)
         self.params = folder.params(name, raw.get("include", []), raw)
         require(self.params or not self.remember, name, "has no parameters to remember")
+        is_idle = "get" in name.split("_") or not (self.has_handler or self.remember)
+        self.is_durable: bool = raw.get("durable", not is_idle)
+        created = [name.removesuffix("delete") + "create"] if name.endswith("_delete") else []
+        self.undoes: list[str] = raw.get("undoes", created)
+        values = list(leaves(self.params))
+        named = [p.name for p in self.params if p.name == "name"]
+        self.identity: list[str] = raw.get(
+            "identity", named or [p.name for p in values if p.required]
+        )
+        require(set(self.identity) <= {p.name for p in values}, name, "no such identity")
+
+
+def leaves(params: list[Param]) -> Iterator[Param]:
+    """The parameters that are not objects, at every depth."""
+    for param in params:
+        yield from leaves(param.members) if param.members else [param]
 
 
 class Folder:

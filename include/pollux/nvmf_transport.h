@@ -35,6 +35,11 @@ struct plx_nvmf_transport_options {
 		bool c2h_success;
 		uint32_t sock_priority;
 	} tcp;
+	struct {
+		bool maps_doorbells, lacks_shadow_doorbells, lacks_adaptive_interrupts;
+		bool traddr_is_socket;		/* rather than the folder that holds it */
+		const struct plx_cpuset *cores; /* NULL for all of the target's */
+	} pci;
 };
 
 /* The core allocates transports and ports. Both outlive their queues, and never change. */
@@ -120,6 +125,7 @@ struct plx_nvmf_transport_ops {
 	enum plx_nvmf_trtype trtype;
 	uint32_t sgls; /* these two go into Identify Controller */
 	uint8_t msdbd;
+	const struct plx_nvmf_pci_ops *pci; /* NULL for a fabric; see nvmf_pci.h */
 	/* See nvmf_handover.h. Without it, a takeover is refused while the transport listens. */
 	const struct plx_nvmf_handover_ops *handover;
 

@@ -1,8 +1,9 @@
 /* The opcode tables, from which Identify and the effects log also learn what is supported. */
-#include "controller.h"
+#include "pci.h"
 
 #define IN_TASK(handler) .execute = nvmf_execute_in_task, .control = (handler)
 #define BLOCKS(type) .execute = nvmf_blocks_execute, .moves_blocks = true, .io_type = (type)
+#define FOR_PCI IN_TASK(nvmf_pci_command), .not_for = NVMF_FOR_FABRICS
 #define CHANGES_BLOCKS .needs = NVMF_ACCESS_WRITE, .effects = PLX_NVME_EFFECT_CHANGES_BLOCKS
 
 static uint16_t keep_alive(struct plx_nvmf_request *request)
@@ -39,7 +40,13 @@ const struct nvmf_command nvmf_admin_commands[256] = {
 	[PLX_NVME_ADMIN_GET_FEATURES] = {
 		nvmf_features_prepare, IN_TASK(nvmf_features_get), .is_for_discovery = true },
 	[PLX_NVME_ADMIN_ASYNC_EVENT] = { IN_TASK(nvmf_async_event), .is_for_discovery = true },
-	[PLX_NVME_ADMIN_KEEP_ALIVE] = { .execute = keep_alive, .is_for_discovery = true },
+	[PLX_NVME_ADMIN_KEEP_ALIVE] = {
+		.execute = keep_alive, .is_for_discovery = true, .not_for = NVMF_FOR_PCI },
+	[PLX_NVME_ADMIN_CREATE_SQ] = { FOR_PCI },
+	[PLX_NVME_ADMIN_CREATE_CQ] = { FOR_PCI },
+	[PLX_NVME_ADMIN_DELETE_SQ] = { FOR_PCI },
+	[PLX_NVME_ADMIN_DELETE_CQ] = { FOR_PCI },
+	[PLX_NVME_ADMIN_DOORBELL_BUFFER_CONFIG] = { FOR_PCI },
 };
 
 static const struct nvmf_command fabrics_commands[] = {
@@ -52,6 +59,10 @@ static const struct nvmf_command fabrics_commands[] = {
 bool nvmf_command_is_supported(const struct nvmf_command *command,
 			       const struct nvmf_controller *controller)
 {
+	if (nvmf_controller_is_in(controller, command->not_for))
+		return false;
+	if (command == &nvmf_admin_commands[PLX_NVME_ADMIN_DOORBELL_BUFFER_CONFIG])
+		return !nvmf_controller_options(controller)->pci.lacks_shadow_doorbells;
 	if (controller->subsystem->is_discovery)
 		return command->is_for_discovery;
 	return command->execute &&
@@ -63,6 +74,8 @@ static uint16_t choose_fabrics_command(struct plx_nvmf_request *request)
 	const struct plx_nvmf_queue *queue = request->queue;
 	uint8_t type = request->sqe.fctype;
 
+	if (queue->port->transport->ops->pci)
+		return NVMF_BAD_OPCODE;
 	if (type >= PLX_COUNT_OF(fabrics_commands) || !fabrics_commands[type].execute)
 		return NVMF_BAD_OPCODE;
 	request->command = &fabrics_commands[type];

@@ -28,7 +28,13 @@ enum nvmf_access {
 
 enum nvmf_queue_state { NVMF_QUEUE_NEW, NVMF_QUEUE_CONNECTED, NVMF_QUEUE_CLOSED };
 
-enum nvmf_event { NVMF_EVENT_NS_CHANGED, NVMF_EVENT_DISCOVERY_CHANGED, NVMF_EVENT_COUNT };
+enum nvmf_event {
+	NVMF_EVENT_NS_CHANGED,
+	NVMF_EVENT_DISCOVERY_CHANGED,
+	NVMF_EVENT_NO_SUCH_DOORBELL,
+	NVMF_EVENT_BAD_DOORBELL_VALUE,
+	NVMF_EVENT_COUNT,
+};
 
 /* The features that are a number; a reset restores their defaults. */
 struct nvmf_features {
@@ -74,12 +80,22 @@ nvmf_controller_options(const struct nvmf_controller *controller)
 }
 
 /* The kinds of controller that have a log, a feature or an event. Zero is none. */
-enum nvmf_audience { NVMF_FOR_IO = 1, NVMF_FOR_DISCOVERY = 2, NVMF_FOR_ALL = 3 };
+enum nvmf_audience {
+	NVMF_FOR_FABRICS_IO = 1 << 0,
+	NVMF_FOR_DISCOVERY = 1 << 1,
+	NVMF_FOR_PCI = 1 << 2,
+	NVMF_FOR_IO = NVMF_FOR_FABRICS_IO | NVMF_FOR_PCI,
+	NVMF_FOR_FABRICS = NVMF_FOR_FABRICS_IO | NVMF_FOR_DISCOVERY,
+	NVMF_FOR_ALL = NVMF_FOR_IO | NVMF_FOR_DISCOVERY,
+};
 
 static inline bool nvmf_controller_is_in(const struct nvmf_controller *controller,
 					 enum nvmf_audience audience)
 {
-	return audience & (controller->subsystem->is_discovery ? NVMF_FOR_DISCOVERY : NVMF_FOR_IO);
+	if (controller->port->base.transport->ops->pci)
+		return audience & NVMF_FOR_PCI;
+	return audience &
+	       (controller->subsystem->is_discovery ? NVMF_FOR_DISCOVERY : NVMF_FOR_FABRICS_IO);
 }
 
 /* A row of an opcode table. An opcode without `execute` is not supported. */
@@ -95,6 +111,7 @@ struct nvmf_command {
 	uint8_t io_type;   /* enum plx_io_type */
 	uint8_t needs;	   /* one bit of enum nvmf_access */
 	bool is_for_discovery;
+	uint8_t not_for;  /* enum nvmf_audience */
 	uint16_t oncs;	  /* its bit in Identify Controller */
 	uint16_t effects; /* enum plx_nvme_effect, besides "supported" */
 };
@@ -134,6 +151,9 @@ uint16_t nvmf_dsm_execute(struct plx_nvmf_request *request);
 
 /* ---- queue.c ---- */
 
+/* As plx_nvmf_queue_add(), on one of these cores. */
+void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
+			  const struct plx_cpuset *cores);
 /* On the reactor. The last hold to go has the queue destroyed. */
 void nvmf_queue_release(struct plx_nvmf_queue *queue);
 /* On the reactor. Restarts the Keep Alive timer. */
@@ -174,6 +194,9 @@ void nvmf_controller_set_keep_alive(struct nvmf_controller *controller, uint32_t
 /* ---- registers.c ---- */
 
 bool nvmf_controller_is_ready(const struct nvmf_controller *controller);
+/* False if there is no such register. */
+bool nvmf_register_read(const struct nvmf_controller *controller, uint32_t offset, uint64_t *value);
+void nvmf_register_configure(struct nvmf_controller *controller, uint32_t cc);
 uint16_t nvmf_property_get(struct nvmf_controller *controller, struct plx_nvmf_request *request);
 uint16_t nvmf_property_set(struct nvmf_controller *controller, struct plx_nvmf_request *request);
 

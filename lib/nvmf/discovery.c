@@ -60,6 +60,9 @@ void nvmf_discovery_log(struct nvmf_controller *controller, struct nvmf_log_wind
 		    !nvmf_subsystem_allows_host(subsystem, controller->hostnqn))
 			continue;
 		plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link) {
+			if (listener->port->base.transport->ops->pci)
+				continue;
+
 			uint64_t at = sizeof(header) + header.entry_count++ * sizeof(entry);
 
 			if (!nvmf_log_shows(window, at, sizeof(entry)))

@@ -2,10 +2,14 @@
 #include "controller.h"
 
 static const struct event {
-	uint32_t enable_bit;
+	uint32_t enable_bit; /* 0 for an error, which is always reported */
 	uint8_t notice, log;
 	enum nvmf_audience audience;
 } events[NVMF_EVENT_COUNT] = {
+	[NVMF_EVENT_NO_SUCH_DOORBELL] = { 0, PLX_NVME_ERROR_NO_SUCH_DOORBELL, PLX_NVME_LOG_ERROR,
+					  NVMF_FOR_PCI },
+	[NVMF_EVENT_BAD_DOORBELL_VALUE] = { 0, PLX_NVME_ERROR_BAD_DOORBELL_VALUE,
+					    PLX_NVME_LOG_ERROR, NVMF_FOR_PCI },
 	[NVMF_EVENT_NS_CHANGED] = { PLX_NVME_EVENTS_NS_CHANGED, PLX_NVME_NOTICE_NS_CHANGED,
 				    PLX_NVME_LOG_CHANGED_NS, NVMF_FOR_IO },
 	[NVMF_EVENT_DISCOVERY_CHANGED] = { PLX_NVME_EVENTS_DISCOVERY_CHANGED,
@@ -51,13 +55,15 @@ static void report_pending_events(struct nvmf_controller *controller)
 		controller->event_is_pending[i] = false;
 		controller->event_is_masked[i] = true;
 		end_request(slot, PLX_NVME_SUCCESS,
-			    PLX_NVME_EVENT(PLX_NVME_EVENT_NOTICE, events[i].notice, events[i].log));
+			    PLX_NVME_EVENT(events[i].enable_bit ? PLX_NVME_EVENT_NOTICE
+								: PLX_NVME_EVENT_ERROR,
+					   events[i].notice, events[i].log));
 	}
 }
 
 void nvmf_event_raise(struct nvmf_controller *controller, enum nvmf_event event)
 {
-	if (!(controller->features.async_events & events[event].enable_bit))
+	if (events[event].enable_bit & ~controller->features.async_events)
 		return;
 	controller->event_is_pending[event] = true;
 	report_pending_events(controller);

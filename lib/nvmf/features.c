@@ -1,5 +1,5 @@
 /* Get Features and Set Features. None can be saved, so a saved value is the default. */
-#include "controller.h"
+#include "pci.h"
 
 #define ARBITRATION_NO_BURST_LIMIT 7
 #define HOST_ID_IS_EXTENDED 1
@@ -142,22 +142,36 @@ static uint16_t host_behavior(const struct access *access)
 	return PLX_NVME_SUCCESS;
 }
 
-/* On a fabric, Connect sets it once and for all. */
+/* On a fabric, Connect sets it once and for all. A PCI host may also use the form of 64 bits. */
 static uint16_t host_id(const struct access *access)
 {
-	if (access->is_set)
+	struct nvmf_controller *controller = access->controller;
+
+	if (!access->is_set) {
+		if (!access->is_default)
+			nvmf_request_put(access->request, 0, &controller->hostid,
+					 sizeof(controller->hostid));
+		return PLX_NVME_SUCCESS;
+	}
+	if (!nvmf_pci_ops(controller))
 		return NVMF_BAD_SEQUENCE;
-	if (!access->is_default)
-		nvmf_request_put(access->request, 0, &access->controller->hostid,
-				 sizeof(struct plx_uuid));
+	controller->hostid = (struct plx_uuid){ 0 };
+	nvmf_request_get(access->request, 0, &controller->hostid, access->request->length);
+	nvmf_controller_update_all_access(controller);
 	return PLX_NVME_SUCCESS;
+}
+
+static uint16_t interrupts(const struct access *access)
+{
+	return nvmf_pci_ops(access->controller)
+		->feature(access->request, access->is_set, access->is_default);
 }
 
 static const struct feature {
 	uint16_t (*access)(const struct access *access);
 	enum nvmf_audience audience;
 	uint16_t data_bytes;
-	bool is_fixed;
+	bool is_fixed; /* on a fabric */
 } features[256] = {
 	[PLX_NVME_FEATURE_ARBITRATION] = { arbitration, NVMF_FOR_IO },
 	[PLX_NVME_FEATURE_POWER_MANAGEMENT] = { power_management, NVMF_FOR_IO },
@@ -167,7 +181,9 @@ static const struct feature {
 	[PLX_NVME_FEATURE_QUEUE_COUNT] = { queue_count, NVMF_FOR_IO },
 	[PLX_NVME_FEATURE_WRITE_ATOMICITY] = { write_atomicity, NVMF_FOR_IO },
 	[PLX_NVME_FEATURE_ASYNC_EVENTS] = { async_events, NVMF_FOR_ALL },
-	[PLX_NVME_FEATURE_KEEP_ALIVE] = { keep_alive_timer, NVMF_FOR_ALL },
+	[PLX_NVME_FEATURE_KEEP_ALIVE] = { keep_alive_timer, NVMF_FOR_FABRICS },
+	[PLX_NVME_FEATURE_INTERRUPT_COALESCING] = { interrupts, NVMF_FOR_PCI },
+	[PLX_NVME_FEATURE_INTERRUPT_VECTOR] = { interrupts, NVMF_FOR_PCI },
 	[PLX_NVME_FEATURE_HOST_BEHAVIOR] = { host_behavior, NVMF_FOR_IO,
 					     sizeof(struct plx_nvme_host_behavior) },
 	[PLX_NVME_FEATURE_COMMAND_SET_PROFILE] = { command_set_profile, NVMF_FOR_IO },
@@ -199,9 +215,12 @@ uint16_t nvmf_features_prepare(struct plx_nvmf_request *request)
 		return PLX_NVME_FEATURE_NOT_SAVEABLE | PLX_NVME_DNR;
 	if (select == PLX_NVME_SELECT_CAPABILITIES)
 		return PLX_NVME_SUCCESS;
-	if (feature->access == host_id && !(sqe->cdw11 & HOST_ID_IS_EXTENDED))
-		return NVMF_BAD_FIELD;
 	request->length = feature->data_bytes;
+	if (feature->access == host_id && !(sqe->cdw11 & HOST_ID_IS_EXTENDED)) {
+		if (!nvmf_pci_ops(request->queue->controller))
+			return NVMF_BAD_FIELD;
+		request->length = sizeof(uint64_t);
+	}
 	return PLX_NVME_SUCCESS;
 }
 
@@ -212,8 +231,9 @@ uint16_t nvmf_features_get(struct nvmf_controller *controller, struct plx_nvmf_r
 	struct nvmf_features values = is_default ? defaults : controller->features;
 
 	if (select == PLX_NVME_SELECT_CAPABILITIES) {
-		request->result =
-			feature_of(request)->is_fixed ? 0 : PLX_NVME_FEATURE_IS_CHANGEABLE;
+		bool is_fixed = feature_of(request)->is_fixed && !nvmf_pci_ops(controller);
+
+		request->result = is_fixed ? 0 : PLX_NVME_FEATURE_IS_CHANGEABLE;
 		return PLX_NVME_SUCCESS;
 	}
 	return feature_of(request)->access(&(struct access){

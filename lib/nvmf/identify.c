@@ -1,5 +1,5 @@
 /* The Identify command. */
-#include "controller.h"
+#include "pci.h"
 
 #define MAX_ABORTS 4
 
@@ -82,6 +82,8 @@ static void identify_controller(const struct query *query, union identify_data *
 	} else {
 		describe_io_controller(controller, id);
 	}
+	if (nvmf_pci_ops(controller))
+		nvmf_pci_identify(controller, id);
 }
 
 /* With the commands' bits set in ONCS, these sizes are recommendations and not limits. */

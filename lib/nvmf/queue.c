@@ -179,13 +179,14 @@ static void start_here(void *arg)
 	ops_of(queue)->start(queue);
 }
 
-void plx_nvmf_queue_add(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port)
+void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
+			  const struct plx_cpuset *cores)
 {
 	const struct plx_nvmf_transport_options *options = &port->transport->options;
 	uint64_t period_ms = plx_round_up(options->min_keep_alive_ms, options->keep_alive_step_ms);
 
 	queue->port = port;
-	queue->reactor = plx_reactor_place(&nvmf_target.cores);
+	queue->reactor = plx_reactor_place(cores);
 	queue->entries = 1;
 	queue->in_capsule_bytes = PLX_NVMF_ADMIN_CAPSULE_BYTES;
 	queue->holds = 1;
@@ -197,6 +198,11 @@ void plx_nvmf_queue_add(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port
 	plx_list_append(&nvmf_port_of(queue)->queues, &queue->port_link);
 	nvmf_port_of(queue)->queue_count++;
 	plx_reactor_call(queue->reactor, start_here, queue);
+}
+
+void plx_nvmf_queue_add(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port)
+{
+	nvmf_queue_add_among(queue, port, &nvmf_target.cores);
 }
 
 static void connect_here(void *arg)

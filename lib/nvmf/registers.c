@@ -114,7 +114,7 @@ static void reset(struct nvmf_controller *controller)
 	nvmf_features_reset(controller);
 }
 
-static void write_configuration(struct nvmf_controller *controller, uint32_t cc)
+void nvmf_register_configure(struct nvmf_controller *controller, uint32_t cc)
 {
 	uint32_t raised = cc & ~controller->cc, cleared = controller->cc & ~cc;
 
@@ -137,31 +137,38 @@ static bool has_right_size(const struct plx_nvme_sqe *sqe)
 	       (is_wide ? PLX_NVMF_PROPERTY_64_BITS : PLX_NVMF_PROPERTY_32_BITS);
 }
 
-uint16_t nvmf_property_get(struct nvmf_controller *controller, struct plx_nvmf_request *request)
+bool nvmf_register_read(const struct nvmf_controller *controller, uint32_t offset, uint64_t *value)
 {
-	if (!has_right_size(&request->sqe))
-		return NVMF_BAD_FIELD;
-	switch (request->sqe.property.offset) {
+	switch (offset) {
 	case PLX_NVME_REG_CAP:
-		request->result = capabilities(controller);
+		*value = capabilities(controller);
 		break;
 	case PLX_NVME_REG_VS:
-		request->result = NVMF_VERSION;
+		*value = NVMF_VERSION;
 		break;
 	case PLX_NVME_REG_CC:
-		request->result = controller->cc;
+		*value = controller->cc;
 		break;
 	case PLX_NVME_REG_CSTS:
-		request->result = status_register(controller);
+		*value = status_register(controller);
 		break;
 	case PLX_NVME_REG_NSSR:
+		*value = 0;
 		break;
 	case PLX_NVME_REG_CRTO:
-		request->result = READY_TIMEOUT;
+		*value = READY_TIMEOUT;
 		break;
 	default:
-		return NVMF_BAD_FIELD;
+		return false;
 	}
+	return true;
+}
+
+uint16_t nvmf_property_get(struct nvmf_controller *controller, struct plx_nvmf_request *request)
+{
+	if (!has_right_size(&request->sqe) ||
+	    !nvmf_register_read(controller, request->sqe.property.offset, &request->result))
+		return NVMF_BAD_FIELD;
 	return PLX_NVME_SUCCESS;
 }
 
@@ -169,6 +176,6 @@ uint16_t nvmf_property_set(struct nvmf_controller *controller, struct plx_nvmf_r
 {
 	if (!has_right_size(&request->sqe) || request->sqe.property.offset != PLX_NVME_REG_CC)
 		return NVMF_BAD_FIELD;
-	write_configuration(controller, request->sqe.property.value);
+	nvmf_register_configure(controller, request->sqe.property.value);
 	return PLX_NVME_SUCCESS;
 }

@@ -1,5 +1,5 @@
 /* The methods that report controllers, queues and their counts. */
-#include "controller.h"
+#include "pci.h"
 
 #include "rpc_schema.h"
 
@@ -28,7 +28,8 @@ json_t *rpc_nvmf_subsystem_get_controllers(const struct rpc_nvmf_subsystem_get_c
 		return NULL;
 	json_t *list = json_array();
 	plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link)
-		json_array_append_new(list, describe_controller(controller));
+		json_array_append_new(
+			list, nvmf_pci_describe(controller, describe_controller(controller)));
 	return list;
 }
 

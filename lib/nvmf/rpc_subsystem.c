@@ -1,5 +1,5 @@
 /* The methods for subsystems, their hosts and their listeners. */
-#include "controller.h"
+#include "pci.h"
 
 #include "rpc_schema.h"
 
@@ -17,6 +17,11 @@ struct nvmf_subsystem *nvmf_subsystem_to_change(const char *nqn, struct plx_erro
 {
 	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_read(nqn, error);
 
+	if (subsystem && subsystem->is_drive) {
+		nvmf_refuse(error, "unsupported", "nqn",
+			    "%s is a vhost-nvme controller; use the vhost methods.", nqn);
+		return NULL;
+	}
 	return subsystem && !nvmf_subsystem_check_live(subsystem, error) ? subsystem : NULL;
 }
 
@@ -193,6 +198,10 @@ static struct nvmf_transport *read_address(struct plx_nvmf_address *address,
 			    given->trtype);
 		return NULL;
 	}
+	if (transport->base.ops->pci)
+		return nvmf_pci_address_parse(address, given->traddr, given->trsvcid, error)
+			       ? NULL
+			       : transport;
 	if (nvmf_address_parse(address, given->has.adrfam ? adrfam : 0, given->traddr,
 			       given->trsvcid, error))
 		return NULL;
@@ -289,8 +298,10 @@ json_t *rpc_nvmf_get_subsystems(const struct rpc_nvmf_get_subsystems *params,
 		return NULL;
 	}
 	json_t *list = json_array();
-	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link)
-		json_array_append_new(list, describe_subsystem(subsystem));
+	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link) {
+		if (!subsystem->is_drive)
+			json_array_append_new(list, describe_subsystem(subsystem));
+	}
 	return list;
 }
 
@@ -338,11 +349,11 @@ static void save_listeners(json_t *config, const struct nvmf_subsystem *subsyste
 void nvmf_subsystems_save(json_t *config)
 {
 	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link) {
-		if (!subsystem->is_draining)
+		if (!subsystem->is_draining && !subsystem->is_drive)
 			save_subsystem(config, subsystem);
 	}
 	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link) {
-		if (!subsystem->is_draining)
+		if (!subsystem->is_draining && !subsystem->is_drive)
 			save_listeners(config, subsystem);
 	}
 }

@@ -48,6 +48,8 @@ static struct plx_nvmf_transport_options options_of(const struct rpc_nvmf_create
 		.min_keep_alive_ms = params->min_kato,
 		.masked_oncs = masked_oncs(&params->masked_oncs),
 		.tcp = { params->c2h_success, params->sock_priority },
+		.pci = { params->mapped_doorbells, params->disable_shadow_doorbells,
+			 params->disable_adaptive_irq },
 	};
 }
 
@@ -71,6 +73,9 @@ json_t *rpc_nvmf_create_transport(const struct rpc_nvmf_create_transport *params
 		return plx_rpc_fail(error, PLX_RPC_INVALID_PARAMS, "out_of_range", "max_io_size",
 				    "max_io_size must be a power of two; %u is not.",
 				    params->max_io_size);
+	if (params->mapped_doorbells && params->disable_mappable_bar0)
+		return plx_rpc_fail(error, PLX_RPC_INVALID_PARAMS, "conflict", "mapped_doorbells",
+				    "Give mapped_doorbells or disable_mappable_bar0, not both.");
 	struct rpc_nvmf_create_transport *kept = rpc_nvmf_create_transport_copy(params);
 	if (!kept)
 		return plx_rpc_status(plx_fail_no_memory(error));

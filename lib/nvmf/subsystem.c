@@ -1,5 +1,5 @@
 /* Subsystems, with their allow lists and listeners. */
-#include "controller.h"
+#include "pci.h"
 
 static struct plx_names subsystems_by_nqn;
 
@@ -164,6 +164,8 @@ static int attach_port(struct nvmf_subsystem *subsystem, struct nvmf_port *port,
 		return nvmf_refuse(error, "already_exists", "listen_address",
 				   "%s already listens on %s port %s.", subsystem->nqn,
 				   port->base.address.traddr, port->base.address.trsvcid);
+	if (nvmf_pci_check_listener(subsystem, port, error))
+		return -EINVAL;
 
 	struct nvmf_listener *listener = calloc(1, sizeof(*listener));
 	if (!listener)

@@ -88,6 +88,7 @@ struct nvmf_subsystem {
 	char nqn[NVMF_NQN_BYTES];
 	struct nvmf_subsystem_options options;
 	bool is_discovery, allows_any_host;
+	bool is_drive;	  /* another component lists, changes and saves it */
 	bool is_draining; /* deleted, and listed until its last reference goes */
 	unsigned references;
 
@@ -130,6 +131,8 @@ int nvmf_cores_parse(struct plx_cpuset *cores, const char *mask, struct plx_erro
 
 /* ---- transport.c ---- */
 
+const struct plx_nvmf_transport_ops *nvmf_transport_ops_find(const char *name,
+							     struct plx_error *error);
 struct nvmf_transport *nvmf_transport_find(const char *name);
 /* Yields. On success the transport owns `params`, which it keeps to be saved. */
 int nvmf_transport_create(const char *name, const struct plx_nvmf_transport_options *options,

@@ -38,7 +38,8 @@ void plx_nvmf_transport_register(struct plx_nvmf_transport_ops *ops)
 	plx_list_append(&registered, &ops->link);
 }
 
-static const struct plx_nvmf_transport_ops *find_ops(const char *name, struct plx_error *error)
+const struct plx_nvmf_transport_ops *nvmf_transport_ops_find(const char *name,
+							     struct plx_error *error)
 {
 	char known[64] = "";
 
@@ -90,7 +91,7 @@ static int create_transport(const struct plx_nvmf_transport *base, const char *n
 int nvmf_transport_create(const char *name, const struct plx_nvmf_transport_options *options,
 			  struct rpc_nvmf_create_transport *params, struct plx_error *error)
 {
-	struct plx_nvmf_transport base = { find_ops(name, error), *options };
+	struct plx_nvmf_transport base = { nvmf_transport_ops_find(name, error), *options };
 
 	if (!base.ops)
 		return -ENOENT;
@@ -171,8 +172,8 @@ static int open_port(struct nvmf_transport *transport, const struct plx_nvmf_add
 		return result;
 	}
 	port->is_open = true;
-	plx_log_notice("NVMe/%s: listening on %s port %s", transport->base.ops->name,
-		       address->traddr, address->trsvcid);
+	plx_log_notice("NVMe/%s: listening on %s%s%s", transport->base.ops->name, address->traddr,
+		       address->trsvcid[0] ? " port " : "", address->trsvcid);
 	*opened = port;
 	return 0;
 }

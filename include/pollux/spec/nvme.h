@@ -664,6 +664,8 @@ PLX_NVME_ASSERT_SIZE(plx_nvme_host_behavior, 512);
 
 enum plx_nvme_event_type { PLX_NVME_EVENT_ERROR, PLX_NVME_EVENT_HEALTH, PLX_NVME_EVENT_NOTICE };
 
+enum plx_nvme_error_event { PLX_NVME_ERROR_NO_SUCH_DOORBELL, PLX_NVME_ERROR_BAD_DOORBELL_VALUE };
+
 enum plx_nvme_notice {
 	PLX_NVME_NOTICE_NS_CHANGED = 0x00,
 	PLX_NVME_NOTICE_ANA_CHANGED = 0x03,

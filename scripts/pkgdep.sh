@@ -6,12 +6,13 @@ source scripts/common.sh
 
 usage() {
 	cat <<-END
-		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--all] [--without-fio]
+		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--deb] [--all] [--without-fio]
 
 		Installs what the build needs, and fetches the fio headers for the plugin.
 		  --test         also what the unit and integration tests and the benchmarks need
 		  --guest        also QEMU, a kernel and the programs that the guest tests run
 		  --lint         also the linters
+		  --deb          also what "make deb" needs
 		  --all          all of these
 		  --without-fio  no fio headers
 
@@ -26,6 +27,9 @@ test_packages=(libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-sy
 guest_packages=(qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
 	e2fsprogs iproute2)
 lint_packages=(clang-format clang-tidy shellcheck libcunit1-dev python3-venv)
+deb_packages=(debhelper dh-python)
+test_packages+=("${deb_packages[@]}" lintian man-db mmdebstrap systemd)
+guest_packages+=(systemd-container)
 
 packages=("${build_packages[@]}")
 want_python='' want_guest='' want_fio=y
@@ -35,6 +39,7 @@ for option; do
 	--test | --all) packages+=("${test_packages[@]}") want_python=y ;;&
 	--guest | --all) packages+=("${guest_packages[@]}") want_guest=y ;;&
 	--lint | --all) packages+=("${lint_packages[@]}") want_python=y ;;&
+	--deb) packages+=("${deb_packages[@]}") ;;
 	--without-fio) want_fio= ;;
 	--test | --guest | --lint | --all) ;;
 	*) die "unknown option $option; see --help" ;;

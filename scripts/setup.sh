@@ -92,7 +92,8 @@ block_devices() {
 	for path in "$DEVICES/$1"/nvme/nvme*/nvme*n*; do
 		name=${path##*/}
 		name=${name/c+([0-9])n/n}
-		for device in /sys/class/block/"$name"?(p+([0-9])); do
+		for device in /sys/class/block/"$name"{,p[0-9]*}; do
+			[[ -e $device ]] || continue
 			echo "${device##*/}"
 		done
 	done

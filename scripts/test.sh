@@ -13,6 +13,7 @@ usage() {
 		  integration  the daemons and tools, as processes
 		  examples     the programs and the configuration in examples/
 		  guest        Linux's drivers and tools against Pollux, under QEMU
+		  package      make install, and the Debian package
 		  sanitize     the first three again under ASan and UBSan; with --full, the guests too
 
 		  --full       the long tests too, and every test at its full size
@@ -33,13 +34,13 @@ while (($#)); do
 		[[ ${2:-} =~ ^[1-9][0-9]*$ ]] || die "-j needs a number above 0"
 		jobs=$2 && shift
 		;;
-	unit | integration | examples | guest | sanitize) wanted[$1]=y ;;
+	unit | integration | examples | guest | package | sanitize) wanted[$1]=y ;;
 	--) shift && break ;;
 	*) die "unknown option or suite $1; see --help" ;;
 	esac
 	shift
 done
-((${#wanted[@]})) || wanted=([unit]=y [integration]=y [examples]=y [guest]=y [sanitize]=y)
+((${#wanted[@]})) || wanted=([unit]=y [integration]=y [examples]=y [guest]=y [package]=y [sanitize]=y)
 
 build=${BUILD:-build}
 reports=$build/reports
@@ -55,10 +56,11 @@ pytest_options+=("$@")
 
 # Guests come first, as they take longest.
 plain_suites=() sanitized_suites=()
-for suite in guest integration unit examples; do
+for suite in guest package integration unit examples; do
 	[[ -d test/$suite ]] || continue
 	[[ ${wanted[$suite]:-} ]] && plain_suites+=("test/$suite")
-	[[ ${wanted[sanitize]:-} && ($suite != guest || $full) ]] && sanitized_suites+=("test/$suite")
+	[[ $suite == package || ($suite == guest && ! $full) ]] && continue
+	[[ ${wanted[sanitize]:-} ]] && sanitized_suites+=("test/$suite")
 done
 
 # run_pass NAME FOLDER SUITE...

@@ -65,7 +65,7 @@ struct plx_tcp_ic {
 PLX_NVME_ASSERT_SIZE(plx_tcp_ic, 128);
 
 /* The header at fault follows it. */
-struct PLX_PACKED plx_tcp_terminate {
+struct __attribute__((packed)) plx_tcp_terminate {
 	struct plx_tcp_common common;
 	uint16_t status;
 	uint32_t information;

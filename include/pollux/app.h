@@ -37,6 +37,7 @@ struct plx_app_options {
 
 	const char *config_file;
 	bool ignore_config_errors;
+	const char *state_file;
 	const char *pid_file;
 	bool is_daemon;	    /* set by plx_app_main(): offers the flags that only it obeys */
 	bool in_background; /* it forks, and the parent exits once the child serves */

@@ -121,6 +121,12 @@ int plx_bdev_register(struct plx_bdev *bdev, struct plx_error *error);
 /* What plx_bdev_register() would say of `info`, for a driver that has costly work to do first. */
 int plx_bdev_check(const struct plx_bdev_info *info, struct plx_error *error);
 /*
+ * For a device that was given no name: writes `prefix` and the first number from `first` that no
+ * device has, nor one that the state file awaits. Returns that number.
+ */
+unsigned plx_bdev_choose_name(char name[PLX_BDEV_MAX_NAME_BYTES + 1], const char *prefix,
+			      unsigned first);
+/*
  * Does not yield, and is harmless the second time. When it returns, `submit` is not called again
  * and `abort` has been. The driver still has to complete its I/O; then the users close their
  * channels, and `destroy` is called. The device stays listed, as draining, until then.

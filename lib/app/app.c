@@ -5,7 +5,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pollux/handover.h>
 #include <pollux/rpc_server.h>
+#include <pollux/rpc_state.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -63,6 +65,7 @@ static void take_over_process(void)
 	sigaction(SIGINT, &action, NULL);
 	sigaction(SIGTERM, &action, NULL);
 	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
 	/* The usual soft limit of 1024 is there for select(), which Pollux does not use. */
 	if (!getrlimit(RLIMIT_NOFILE, &files)) {
 		files.rlim_cur = files.rlim_max;
@@ -82,12 +85,19 @@ static int write_pid_file(const char *path, struct plx_error *error)
 	return result;
 }
 
+/* Makes the saved calls that belong to the present state. */
+static int configure(struct plx_error *error)
+{
+	return plx_rpc_config_apply(config, settings.ignore_config_errors, error)
+		       ?: plx_state_restore(error);
+}
+
 static int initialise(struct plx_error *error)
 {
 	phase = INITIALISING;
 	int result = plx_components_init(error);
 	if (!result)
-		result = plx_rpc_config_apply(config, settings.ignore_config_errors, error);
+		result = configure(error);
 	json_decref(config);
 	config = NULL;
 	phase = result ? WAITING : RUNNING;
@@ -111,6 +121,10 @@ static int claim_and_start_reactors(struct plx_error *error)
 	    plx_rpc_server_open(settings.rpc_socket ?: APP_DEFAULT_SOCKET, settings.rpcs_allowed,
 				error))
 		return error->code;
+	app_state_file = settings.state_file;
+	if (app_state_file && !plx_handover_is_incoming() &&
+	    plx_state_open(app_state_file, &config, error))
+		return error->code;
 	if (!settings.no_core_locks && app_cores_lock(cores, count, error))
 		return error->code;
 	if (settings.pid_file && write_pid_file(settings.pid_file, error))
@@ -131,6 +145,7 @@ static void shut_down(void)
 	plx_control_set_stopping();
 	plx_rpc_server_stop();
 	plx_task_wait_until(is_not_initialising, NULL, PLX_WAIT_FOREVER);
+	plx_state_close();
 	plx_components_fini();
 	plx_reactors_stop();
 	app_cores_unlock();
@@ -145,7 +160,7 @@ int plx_app_start(const struct plx_app_options *options, struct plx_error *error
 	plx_control_lock();
 	int result = claim_and_start_reactors(error);
 	if (!result)
-		result = plx_rpc_config_apply(config, settings.ignore_config_errors, error);
+		result = configure(error);
 	if (!result && !settings.wait_for_rpc)
 		result = initialise(error);
 	if (!result && !settings.no_rpc_server)

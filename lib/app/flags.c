@@ -29,6 +29,7 @@ SETTER(set_rpcs_allowed, rpcs_allowed, value)
 SETTER(set_no_rpc_server, no_rpc_server, true)
 SETTER(set_wait_for_rpc, wait_for_rpc, true)
 SETTER(set_ignore_config_errors, ignore_config_errors, true)
+SETTER(set_state_file, state_file, value)
 SETTER(set_pid_file, pid_file, value)
 SETTER(set_in_background, in_background, true)
 
@@ -124,6 +125,7 @@ const struct plx_app_flag app_common_flags[] = {
 };
 
 const struct plx_app_flag app_daemon_flags[] = {
+	{ 0, "state", "FILE", "keep every change there, and restore it at start", set_state_file },
 	{ 0, "background", NULL, "return once it is ready, and serve on", set_in_background },
 	{ 0 },
 };

@@ -30,4 +30,7 @@ void app_service_ready(void);
 /* Just before exiting after a takeover: the service goes on in that process. */
 void app_service_hand_over(pid_t successor);
 
+/* The value of --state, for a daemon that takes over. */
+extern const char *app_state_file;
+
 int app_log_flag_set(const char *name, bool enabled, struct plx_error *error);

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <pollux/rpc_state.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -94,6 +95,16 @@ int plx_bdev_check(const struct plx_bdev_info *info, struct plx_error *error)
 		return plx_fail(error, -EEXIST, "uuid_in_use", "uuid",
 				"The bdev '%s' already has the UUID %s.", other->name, uuid);
 	return check_geometry(info, error);
+}
+
+unsigned plx_bdev_choose_name(char name[PLX_BDEV_MAX_NAME_BYTES + 1], const char *prefix,
+			      unsigned first)
+{
+	for (unsigned number = first;; number++) {
+		snprintf(name, PLX_BDEV_MAX_NAME_BYTES + 1, "%s%u", prefix, number);
+		if (!bdev_lookup(name) && !plx_state_awaits(NULL, json_pack("{ss}", "name", name)))
+			return number;
+	}
 }
 
 static void destroy(struct plx_task *task)

@@ -4,6 +4,8 @@
  */
 #include "controller.h"
 
+#include <pollux/rpc_state.h>
+
 bool nvmf_id_is_zero(const uint8_t *id, size_t bytes)
 {
 	return !id[0] && !memcmp(id, id + 1, bytes - 1);
@@ -158,7 +160,9 @@ static int choose_nsid(const struct nvmf_subsystem *subsystem, uint32_t *nsid,
 				   nvmf_namespace_find(subsystem, *nsid) ? "in use"
 									 : "still draining");
 	for (uint32_t candidate = 1; !*nsid && candidate <= most; candidate++) {
-		if (!subsystem->namespaces[candidate - 1])
+		if (!subsystem->namespaces[candidate - 1] &&
+		    !plx_state_awaits("nvmf_subsystem_add_ns",
+				      json_pack("{ss si}", "nqn", subsystem->nqn, "nsid", candidate)))
 			*nsid = candidate;
 	}
 	if (!*nsid)

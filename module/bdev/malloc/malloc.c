@@ -142,7 +142,7 @@ static int create(const struct plx_bdev_info *info, struct plx_error *error)
 json_t *rpc_bdev_malloc_create(const struct rpc_bdev_malloc_create *params, struct plx_error *error)
 {
 	static unsigned next_number;
-	char numbered[32];
+	char numbered[PLX_BDEV_MAX_NAME_BYTES + 1];
 	struct plx_bdev_info info = {
 		.name = params->name ? params->name : numbered,
 		.product_name = "Malloc disk",
@@ -154,20 +154,16 @@ json_t *rpc_bdev_malloc_create(const struct rpc_bdev_malloc_create *params, stru
 		.numa_node = params->numa_id,
 		.unmap_reads_zeroes = true,
 	};
-	unsigned number = next_number;
+	unsigned number = plx_bdev_choose_name(numbered, "Malloc", next_number);
 
 	if (info.numa_node != PLX_NUMA_ANY && !plx_numa_node_exists(info.numa_node))
 		return plx_rpc_fail(error, -EINVAL, "no_such_numa_node", "numa_id",
 				    "This machine has no NUMA node %d.", info.numa_node);
-	do
-		snprintf(numbered, sizeof(numbered), "Malloc%u", number++);
-	while (!params->name &&
-	       plx_bdev_check(&(struct plx_bdev_info){ .name = numbered }, NULL) == -EEXIST);
 	if (plx_bdev_check(&info, error))
 		return NULL;
 	/* Taken before create() yields, so that another call chooses another name. */
 	if (!params->name)
-		next_number = number;
+		next_number = number + 1;
 	return create(&info, error) ? NULL : json_string(info.name);
 }
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness import ROOT, Daemon, free_port, wait_for
 from harness.util import DIE_WITH_PARENT
@@ -62,6 +63,15 @@ def add_disk(daemon: Daemon, kind: str) -> str:
     blocks = (DISK_MIB << 20) // BLOCK_BYTES
     daemon.call(f"bdev_{kind}_create", name=kind, num_blocks=blocks, block_size=BLOCK_BYTES)
     return kind
+
+
+def subsystem_calls(index: int, port: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    nqn, name = f"{NQN}.{index}", f"disk{index}"
+    address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1", "trsvcid": str(port)}
+    yield "bdev_malloc_create", {"name": name, "num_blocks": 128, "block_size": BLOCK_BYTES}
+    yield "nvmf_create_subsystem", {"nqn": nqn, "allow_any_host": True}
+    yield "nvmf_subsystem_add_ns", {"nqn": nqn, "namespace": {"bdev_name": name}}
+    yield "nvmf_subsystem_add_listener", {"nqn": nqn, "listen_address": address}
 
 
 def serve_tcp(stack: ExitStack, spec: str, disk: str, huge: bool) -> Contender:

@@ -45,6 +45,11 @@ def test_footprint_reports_each_figure(bench, build):
     )
 
 
+def test_state_reports_each_figure(bench, build):
+    output = bench("state", build / "bin", "-s10")
+    assert re.fullmatch(r"batch +[\d.]+ s for 10; .*\nsingle +[\d.]+ ms .*\nrestart .*\n", output)
+
+
 def test_vms_reports_each_figure(bench, build):
     output = bench("vms", build / "bin", "-v3", "-n1", "-t0.1")
     assert re.fullmatch(

@@ -19,12 +19,17 @@ lib/iobuf.uses := rpc
 lib/bdev.uses := iobuf
 lib/bdev.ldlibs := -lm
 
+lib/keyring.uses := rpc
+lib/auth.uses := keyring
+lib/auth.ldlibs := -lcrypto
+
+lib/sock.ldlibs := -lssl -lcrypto
 lib/sock.uses := rpc
 lib/pdu.uses := sock
 lib/guest.uses := handover
 
-lib/nvme.uses := pdu iobuf
-lib/nvmf.uses := bdev
+lib/nvme.uses := auth pdu iobuf
+lib/nvmf.uses := auth sock bdev
 lib/scsi.uses := bdev
 lib/vhost.uses := bdev guest
 

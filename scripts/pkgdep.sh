@@ -21,10 +21,10 @@ usage() {
 }
 
 build_packages=(build-essential pkg-config python3 libdpdk-dev libaio-dev liburing-dev uuid-dev
-	libjansson-dev libisal-dev)
+	libjansson-dev libisal-dev libssl-dev)
 test_packages=(libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
 	qemu-utils e2fsprogs mount procps)
-guest_packages=(qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
+guest_packages=(keyutils qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
 	e2fsprogs iproute2)
 lint_packages=(clang-format clang-tidy shellcheck libcunit1-dev python3-venv)
 deb_packages=(debhelper dh-python)

@@ -53,6 +53,12 @@ void plx_task_sleep(uint64_t us);
  */
 int plx_task_wait_until(bool (*is_done)(void *arg), void *arg, uint64_t timeout_ms);
 
+/*
+ * Yields. Runs a long computation without the lock, and in turn with others of its kind, so that
+ * they take little from reactors on the same cores. `function` may take the lock.
+ */
+void plx_task_compute(void (*function)(void *arg), void *arg);
+
 /* Something that happens once. Zero it first. */
 struct plx_event {
 	_Atomic uint32_t state;

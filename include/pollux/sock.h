@@ -9,6 +9,9 @@
 #define PLX_SOCK_HOST_BYTES 64
 #define PLX_SOCK_PORT_BYTES 8
 
+/* The least room that a receive with TLS may offer: more than a record. */
+#define PLX_SOCK_TLS_ROOM_BYTES (17 * PLX_KIB)
+
 union plx_sock_address {
 	struct sockaddr any;
 	struct sockaddr_in ipv4;
@@ -17,7 +20,8 @@ union plx_sock_address {
 
 /* One end of a connection. */
 struct plx_sock {
-	int fd; /* -1 when closed */
+	int fd;		     /* -1 when closed */
+	struct plx_tls *tls; /* see sock_tls.h; NULL without */
 };
 
 /* ---- In a control task ---- */
@@ -58,8 +62,12 @@ void plx_sock_abort(struct plx_sock *sock);
 
 /* ---- On any one thread at a time ---- */
 
-/* Both return a count of bytes, 0 if they would block, or a negative errno: -EPIPE at the end. */
+/*
+ * Both return a count of bytes, 0 if they would block, or a negative errno: -EPIPE at the end.
+ * With TLS they run on a reactor, a receive fills only its first element, and a send must begin
+ * with the bytes that the last one offered and did not count.
+ */
 ssize_t plx_sock_receive(struct plx_sock *sock, const struct iovec *iov, size_t count);
 ssize_t plx_sock_send(struct plx_sock *sock, const struct iovec *iov, size_t count);
-/* Tells the peer that nothing more will be sent. */
+/* Tells the peer that nothing more will be sent. It ends TLS: what arrives later is noise. */
 void plx_sock_shut_down(struct plx_sock *sock);

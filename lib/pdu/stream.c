@@ -19,11 +19,16 @@ enum {
 /* Its pages become resident only on a reactor that receives this much at once. */
 static uint8_t staging[PLX_MAX_REACTORS][STAGING_BYTES] __attribute__((aligned(4096)));
 
+/* Whether the socket may put bulk data straight into its place. */
+static bool places_data(const struct plx_pdu_stream *stream)
+{
+	return stream->in.is_bulk && !(stream->digests & PLX_TCP_DATA_DIGEST) && !stream->sock.tls;
+}
+
 /* Describes where the rest of the present PDU's data goes, if the socket may put it there. */
 static size_t describe_place(const struct plx_pdu_stream *stream, struct iovec *iov)
 {
-	if (stream->in.stage != PDU_DATA || !stream->in.is_bulk ||
-	    stream->digests & PLX_TCP_DATA_DIGEST)
+	if (stream->in.stage != PDU_DATA || !places_data(stream))
 		return 0;
 	return plx_iov_slice(iov, MAX_PLACED_IOVS, stream->in.iov, stream->in.iov_count,
 			     (size_t)stream->in.skip + stream->in.have,
@@ -36,7 +41,7 @@ static bool receive(struct plx_pdu_stream *stream, bool *may_have_more)
 	struct iovec iov[MAX_PLACED_IOVS + 1];
 	uint8_t *buffer = staging[plx_reactor_current_index()];
 	size_t count = describe_place(stream, iov), place = count ? plx_iov_bytes(iov, count) : 0;
-	bool peeks = stream->in.is_bulk && !(stream->digests & PLX_TCP_DATA_DIGEST);
+	bool peeks = places_data(stream);
 	size_t room = peeks ? LOOKAHEAD_BYTES : STAGING_BYTES;
 
 	iov[count] = (struct iovec){ buffer, room };
@@ -123,6 +128,8 @@ void pdu_stream_lose(struct plx_pdu_stream *stream, int code)
 {
 	if (code == -EPIPE || code == -ECONNRESET)
 		pdu_stream_end(stream, false, "the peer closed the connection");
+	else if (code == -EBADMSG || code == -EPROTO)
+		pdu_stream_end(stream, true, "a TLS record was damaged, or was an alert");
 	else
 		pdu_stream_end(stream, true, strerrordesc_np(-code));
 }

@@ -8,3 +8,7 @@ struct sock_buffer_sizes {
 };
 
 extern struct sock_buffer_sizes sock_buffer_sizes;
+
+/* As plx_sock_receive() and plx_sock_send(), beneath any TLS. */
+ssize_t sock_receive_plain(int fd, const struct iovec *iov, size_t count);
+ssize_t sock_send_plain(int fd, const struct iovec *iov, size_t count);

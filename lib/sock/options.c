@@ -2,7 +2,7 @@
 #include "internal.h"
 #include "rpc_schema.h"
 
-#include <errno.h>
+#include <pollux/sock_tls.h>
 
 enum { DEFAULT_BUFFER_BYTES = 2 * 1024 * 1024, DEFAULT_SSL_BUFFER_BYTES = 4096 };
 
@@ -28,13 +28,15 @@ __attribute__((constructor)) static void set_defaults(void)
 json_t *rpc_sock_set_default_impl(const struct rpc_sock_set_default_impl *params,
 				  struct plx_error *error)
 {
-	if (params->impl_name == RPC_SOCK_IMPL_IMPL_NAME_SSL)
-		return plx_rpc_fail(error, PLX_RPC_INVALID_PARAMS, "unsupported", "impl_name",
-				    "ssl cannot be the default implementation: choose posix.");
 	if (params->impl_name == RPC_SOCK_IMPL_IMPL_NAME_URING)
 		plx_log_notice("impl_name uring has no effect: sockets are driven in one way");
 	default_impl = (enum rpc_sock_impl_impl_name)params->impl_name;
 	return json_true();
+}
+
+bool plx_tls_is_default(void)
+{
+	return default_impl == RPC_SOCK_IMPL_IMPL_NAME_SSL;
 }
 
 json_t *rpc_sock_get_default_impl(struct plx_error *error)
@@ -73,7 +75,9 @@ json_t *rpc_sock_impl_get_options(const struct rpc_sock_impl_get_options *params
 
 static int chosen_bytes(uint32_t bytes)
 {
-	return bytes == DEFAULT_BUFFER_BYTES ? 0 : (int)bytes;
+	uint32_t usual = plx_tls_is_default() ? DEFAULT_SSL_BUFFER_BYTES : DEFAULT_BUFFER_BYTES;
+
+	return bytes == usual ? 0 : (int)bytes;
 }
 
 static int apply(struct plx_error *error)

@@ -1,5 +1,6 @@
 /* Making connections, and moving bytes over them. */
 #include "internal.h"
+#include "tls.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -107,8 +108,15 @@ int plx_sock_set_ack_timeout(struct plx_sock *sock, uint32_t timeout_ms)
 			  (int)plx_min(timeout_ms, INT32_MAX));
 }
 
+static void end_tls(struct plx_sock *sock)
+{
+	tls_records_free(sock->tls);
+	sock->tls = NULL;
+}
+
 void plx_sock_close(struct plx_sock *sock)
 {
+	end_tls(sock);
 	if (sock->fd >= 0)
 		close(sock->fd);
 	sock->fd = -1;
@@ -125,7 +133,10 @@ void plx_sock_abort(struct plx_sock *sock)
 
 void plx_sock_shut_down(struct plx_sock *sock)
 {
+	if (sock->tls)
+		tls_say_goodbye(sock->tls, sock->fd);
 	shutdown(sock->fd, SHUT_WR);
+	end_tls(sock);
 }
 
 static ssize_t failure(void)
@@ -133,24 +144,38 @@ static ssize_t failure(void)
 	return errno == EAGAIN || errno == EINTR ? 0 : -errno;
 }
 
-ssize_t plx_sock_receive(struct plx_sock *sock, const struct iovec *iov, size_t count)
+ssize_t sock_receive_plain(int fd, const struct iovec *iov, size_t count)
 {
 	struct msghdr message = { .msg_iov = (struct iovec *)iov, .msg_iovlen = count };
 	/* recv spares the kernel fetching the message and its vector. */
-	ssize_t bytes = count == 1 ? recv(sock->fd, iov->iov_base, iov->iov_len, MSG_DONTWAIT)
-				   : recvmsg(sock->fd, &message, MSG_DONTWAIT);
+	ssize_t bytes = count == 1 ? recv(fd, iov->iov_base, iov->iov_len, MSG_DONTWAIT)
+				   : recvmsg(fd, &message, MSG_DONTWAIT);
 
 	if (bytes < 0)
 		return failure();
 	return bytes ? bytes : -EPIPE;
 }
 
-ssize_t plx_sock_send(struct plx_sock *sock, const struct iovec *iov, size_t count)
+ssize_t sock_send_plain(int fd, const struct iovec *iov, size_t count)
 {
 	const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
 	struct msghdr message = { .msg_iov = (struct iovec *)iov, .msg_iovlen = count };
-	ssize_t bytes = count == 1 ? send(sock->fd, iov->iov_base, iov->iov_len, flags)
-				   : sendmsg(sock->fd, &message, flags);
+	ssize_t bytes = count == 1 ? send(fd, iov->iov_base, iov->iov_len, flags)
+				   : sendmsg(fd, &message, flags);
 
 	return bytes < 0 ? failure() : bytes;
+}
+
+ssize_t plx_sock_receive(struct plx_sock *sock, const struct iovec *iov, size_t count)
+{
+	if (plx_unlikely(sock->tls))
+		return tls_receive(sock->tls, sock->fd, iov->iov_base, iov->iov_len);
+	return sock_receive_plain(sock->fd, iov, count);
+}
+
+ssize_t plx_sock_send(struct plx_sock *sock, const struct iovec *iov, size_t count)
+{
+	if (plx_unlikely(sock->tls))
+		return tls_send(sock->tls, sock->fd, iov, count);
+	return sock_send_plain(sock->fd, iov, count);
 }

@@ -1,0 +1,17 @@
+/* What the handshake and the socket know of the record layer. */
+#pragma once
+
+#include <pollux/sock_tls.h>
+
+enum { TLS_SHA256_BYTES = 32, TLS_SHA384_BYTES = 48 };
+
+/* From the two application traffic secrets. NULL when memory is short. */
+struct plx_tls *tls_records_create(const uint8_t *send_secret, const uint8_t *receive_secret,
+				   size_t secret_bytes);
+void tls_records_free(struct plx_tls *tls);
+
+/* As plx_sock_receive() and plx_sock_send(). */
+ssize_t tls_receive(struct plx_tls *tls, int fd, void *buffer, size_t room);
+ssize_t tls_send(struct plx_tls *tls, int fd, const struct iovec *iov, size_t count);
+/* Sends close_notify, if the socket will take it now. */
+void tls_say_goodbye(struct plx_tls *tls, int fd);

@@ -14,7 +14,9 @@ lib/handover.uses := reactor
 lib/rpc.uses := handover
 lib/rpc.ldlibs := -ljansson
 
-lib/iobuf.uses := rpc
+lib/metrics.uses := rpc
+
+lib/iobuf.uses := metrics
 
 lib/bdev.uses := iobuf
 lib/bdev.ldlibs := -lm
@@ -33,7 +35,7 @@ lib/nvmf.uses := auth sock bdev
 lib/scsi.uses := bdev
 lib/vhost.uses := bdev guest
 
-lib/app.uses := rpc
+lib/app.uses := metrics
 
 lib/load.uses := app
 lib/load.ldlibs := -lm

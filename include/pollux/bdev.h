@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include <pollux/metrics_meter.h>
 #include <pollux/reactor_task.h>
 
 struct plx_bdev;
@@ -70,7 +71,7 @@ struct plx_bdev_io {
 	/* The layer's own. */
 	uint8_t guard_state;
 	struct plx_bdev_channel *channel;
-	uint64_t submitted_ticks;
+	uint64_t submitted_ticks, released_ticks; /* the second only by a rate limit */
 	struct plx_list link;
 
 	/* The driver's own. */
@@ -143,7 +144,21 @@ enum plx_io_status plx_bdev_submit_and_wait(struct plx_bdev_channel *channel,
 /* A lower-case word, such as "out_of_range". Any thread may ask. */
 const char *plx_io_status_name(enum plx_io_status status);
 
+static inline enum plx_op plx_io_op(enum plx_io_type type)
+{
+	return type <= PLX_IO_FLUSH ? (enum plx_op)type : PLX_OP_OTHER;
+}
+
 /* ---- On the channel's reactor ---- */
+
+const char *plx_bdev_channel_name(const struct plx_bdev_channel *channel);
+
+/* How much of the time between two stamps a rate limit held the I/O back. */
+static inline uint64_t plx_bdev_io_qos_ticks(const struct plx_bdev_io *io, uint64_t submitted,
+					     uint64_t completed)
+{
+	return plx_min(plx_stamp_after(submitted, io->released_ticks), completed) - submitted;
+}
 
 /* Returns the final status, or PLX_IO_PENDING. It never fails for want of a resource. */
 enum plx_io_status plx_bdev_submit(struct plx_bdev_channel *channel, struct plx_bdev_io *io);

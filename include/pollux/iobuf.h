@@ -33,6 +33,7 @@ struct plx_iobuf_wait {
 
 	/* The pool's own. */
 	size_t bytes;
+	uint64_t began_ticks;
 	struct plx_list link;
 };
 

@@ -79,6 +79,7 @@ struct plx_nvmf_queue {
 
 	/* The core's own, on the reactor. */
 	uint8_t state;
+	bool reports_sent;
 	bool is_paused;
 	uint16_t sq_head, masked_oncs;
 	uint32_t holds, namespace_count, max_io_bytes;
@@ -88,6 +89,7 @@ struct plx_nvmf_queue {
 	struct plx_nvmf_tally tally;
 	struct plx_timer deadline;
 	uint64_t deadline_us;
+	struct plx_meter meter;
 
 	/* The core's own, in control tasks. */
 	struct nvmf_controller *controller;
@@ -113,6 +115,9 @@ struct plx_nvmf_request {
 	const struct nvmf_command *command;
 	struct nvmf_lane *lane;
 	uint32_t namespace_serial, cursor;
+	struct {
+		uint64_t arrived, buffered, executed, completed; /* see plx_stamp_after() */
+	} stamps;
 	struct plx_bdev_io io;
 	union {
 		struct plx_task task;
@@ -125,6 +130,7 @@ struct plx_nvmf_transport_ops {
 	enum plx_nvmf_trtype trtype;
 	uint32_t sgls; /* these two go into Identify Controller */
 	uint8_t msdbd;
+	bool reports_sent;		    /* it calls plx_nvmf_request_sent() */
 	const struct plx_nvmf_pci_ops *pci; /* NULL for a fabric; see nvmf_pci.h */
 	/* See nvmf_handover.h. Without it, a takeover is refused while the transport listens. */
 	const struct plx_nvmf_handover_ops *handover;
@@ -228,6 +234,17 @@ void plx_nvmf_request_prefetch(const struct plx_nvmf_request *request);
  * error log, and returns the status to answer with. Pass PLX_NVME_DNR if a retry cannot succeed.
  */
 uint16_t plx_nvmf_request_fail(struct plx_nvmf_request *request, uint16_t status);
+
+/* For a request that had to wait for a buffer, when it gets one: that wait is a stage of its own.
+ */
+void plx_nvmf_request_got_buffer(struct plx_nvmf_request *request);
+
+/*
+ * With `reports_sent`: once for each request that was answered, when the answer has left. That
+ * counts it, and shows the time that a host took to accept it. Otherwise the core counts a request
+ * when it has the status.
+ */
+void plx_nvmf_request_sent(const struct plx_nvmf_request *request, uint16_t status);
 
 /* The answer to a request. With a status of 0, that of a Read has a result of 0. */
 static inline struct plx_nvme_cqe plx_nvmf_request_cqe(const struct plx_nvmf_request *request,

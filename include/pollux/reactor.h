@@ -176,3 +176,15 @@ struct plx_reactor_stats {
 void plx_reactor_get_stats(struct plx_reactor_stats *stats);
 void plx_reactor_visit_pollers(void (*visit)(const struct plx_poller *poller, void *arg),
 			       void *arg);
+
+/* ---- The load of any reactor, from any thread, without disturbing it ---- */
+
+struct plx_reactor_load {
+	uint64_t busy_ticks;
+	uint64_t sleep_ticks; /* with the present sleep */
+	uint64_t pass_ticks;  /* how long the present pass has taken; 0 while it is asleep */
+	uint64_t sleep_count;
+	uint64_t stall_count; /* busy passes of over 10 ms */
+};
+
+void plx_reactor_peek_load(const struct plx_reactor *reactor, struct plx_reactor_load *load);

@@ -39,6 +39,23 @@ static inline uint64_t plx_round_up(uint64_t value, uint64_t multiple)
 	return (value + multiple - 1) / multiple * multiple;
 }
 
+/*
+ * Reads a counter that another thread keeps with plain stores, and so at no cost to that thread.
+ * On x86-64 an aligned word is never torn.
+ */
+__attribute__((no_sanitize_thread)) static inline uint64_t plx_peek(const uint64_t *counter)
+{
+	return *(const volatile uint64_t *)counter;
+}
+
+__attribute__((no_sanitize_thread)) static inline uint32_t plx_peek32(const uint32_t *counter)
+{
+	return *(const volatile uint32_t *)counter;
+}
+
+/* The length of the character that `text` begins with; 0 for a control, or what is not UTF-8. */
+size_t plx_printable_bytes(const char *text);
+
 /* ---- Lists: circular and intrusive. One type is both the head and the link. ---- */
 
 struct plx_list {
@@ -174,9 +191,15 @@ struct plx_log_flag {
 /* Lines above this level are dropped. The default is PLX_LOG_NOTICE. */
 void plx_log_set_level(enum plx_log_level level);
 enum plx_log_level plx_log_get_level(void);
+/* The very same line is written at most 10 times a second. */
 void plx_log(enum plx_log_level level, const char *format, ...) PLX_PRINTF(2, 3);
-/* For lines that a peer can cause at will: each format is written at most 10 times a second. */
+/*
+ * For lines that a peer can cause at will: each format is written at most 10 times a second, and
+ * not at all while the log's reader is behind.
+ */
 void plx_log_limited(enum plx_log_level level, const char *format, ...) PLX_PRINTF(2, 3);
+/* How many lines those two have left out. */
+uint64_t plx_log_suppressed_lines(void);
 void plx_log_flagged(const struct plx_log_flag *flag, const char *format, ...) PLX_PRINTF(2, 3);
 void plx_log_flag_register(struct plx_log_flag *flag);
 /* The first registered flag; follow `next` for the rest. */

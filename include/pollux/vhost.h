@@ -8,7 +8,7 @@
 #pragma once
 
 #include <jansson.h>
-#include <pollux/reactor_task.h>
+#include <pollux/bdev.h>
 #include <string.h>
 
 #define PLX_VHOST_MAX_QUEUES 256
@@ -46,12 +46,16 @@ struct plx_vhost_queue {
 	uint32_t completed_count;
 	struct plx_vhost_request **completed;
 	struct plx_flush flush;
+
+	/* The type counts each request for a disk here, or with plx_vhost_account(). */
+	struct plx_meter meter;
 };
 
 /* One descriptor chain. The type's part is zeroed only before its first use. */
 struct plx_vhost_request {
 	struct plx_vhost_queue *queue;
-	/* What the driver wrote, and what we may write. No element is empty. Either may have none. */
+	/* What the driver wrote, and what we may write. No element is empty. Either may have none.
+	 */
 	struct iovec *out, *in;
 	uint32_t out_count, in_count;
 	uint32_t out_bytes, in_bytes;
@@ -100,8 +104,8 @@ struct plx_vhost_type {
 	void (*handle)(struct plx_vhost_queue *queue, struct plx_vhost_request **requests,
 		       unsigned count);
 	/*
-	 * For a request that names memory which the guest does not have. Touch its buffers only with
-	 * plx_vhost_put(), to say that it failed.
+	 * For a request that names memory which the guest does not have. Touch its buffers only
+	 * with plx_vhost_put(), to say that it failed.
 	 */
 	void (*reject)(struct plx_vhost_request *request);
 };
@@ -163,6 +167,13 @@ static inline void plx_vhost_complete(struct plx_vhost_request *request, uint32_
 	queue->completed[queue->completed_count++] = request;
 	plx_flush_request(&queue->flush);
 }
+
+/*
+ * Counts and times a request that was pending, just before it is completed. The caller fills in
+ * `outcome` but for its stages. `io` is the request's last, or NULL if it may have made none.
+ */
+void plx_vhost_account(const struct plx_vhost_request *request, struct plx_outcome *outcome,
+		       uint64_t arrived_ticks, const struct plx_bdev_io *io);
 
 bool plx_vhost_pull_pieces(struct plx_vhost_request *request, void *header, uint32_t bytes);
 

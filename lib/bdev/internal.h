@@ -18,12 +18,12 @@ enum { BDEV_STATUS_COUNT = PLX_IO_BOUNCE + 1 };
 
 /* Of I/O that succeeded. */
 struct bdev_count {
-	uint64_t ops, blocks;
+	uint64_t untimed_ops, blocks;
 };
 
 /* Of those that were timed. The others finished in the pass that submitted them. */
 struct bdev_latency {
-	uint64_t ops, ticks;
+	struct plx_latencies times;
 	uint64_t min_ticks, max_ticks;
 	uint64_t untimed_before; /* how many were untimed when the extremes were last reset */
 };
@@ -33,6 +33,7 @@ struct bdev_stats {
 	struct bdev_latency latencies[PLX_IO_TYPE_COUNT];
 	uint64_t errors[BDEV_STATUS_COUNT];
 	uint64_t busy_ticks; /* with some I/O in flight */
+	uint64_t throttled_ops, throttled_ticks;
 };
 
 struct bdev_histogram {
@@ -69,6 +70,7 @@ struct bdev_core {
 
 	/* What closed channels counted. */
 	struct bdev_stats stats;
+	struct bdev_stats cleared_stats; /* what resets took away; metrics must not fall */
 	struct bdev_histogram *histogram;
 	uint64_t sampling_period_us;
 	struct bdev_qos qos;

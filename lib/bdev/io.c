@@ -6,6 +6,8 @@
  */
 #include "internal.h"
 
+#include <pollux/metrics_probe.h>
+
 #define OUT_OF_LINE __attribute__((noinline))
 
 const char *plx_io_status_name(enum plx_io_status status)
@@ -58,7 +60,7 @@ static inline bool needs_flush(const struct plx_bdev_channel *channel, const str
 
 static inline void count(struct plx_bdev_channel *channel, unsigned type, uint64_t num_blocks)
 {
-	channel->stats.counts[type].ops++;
+	channel->stats.counts[type].untimed_ops++;
 	channel->stats.counts[type].blocks += num_blocks;
 }
 
@@ -78,9 +80,8 @@ static void record(struct plx_bdev_channel *channel, const struct plx_bdev_io *i
 	struct bdev_latency *latency = &channel->stats.latencies[io->type];
 	uint64_t ticks = plx_max(read_clock(channel), io->submitted_ticks) - io->submitted_ticks;
 
-	count(channel, io->type, io->num_blocks);
-	latency->ops++;
-	latency->ticks += ticks;
+	channel->stats.counts[io->type].blocks += io->num_blocks;
+	plx_latencies_record(&latency->times, ticks);
 	latency->max_ticks = plx_max(latency->max_ticks, ticks);
 	if (ticks < latency->min_ticks || !latency->min_ticks)
 		latency->min_ticks = ticks;
@@ -92,9 +93,13 @@ static void record(struct plx_bdev_channel *channel, const struct plx_bdev_io *i
 static enum plx_io_status answer(struct plx_bdev_channel *channel, const struct plx_bdev_io *io,
 				 enum plx_io_status status)
 {
-	if (status != PLX_IO_PENDING)
+	if (status != PLX_IO_PENDING) {
 		record(channel, io, status);
-	else if (!channel->in_flight++)
+		return status;
+	}
+	PLX_PROBE(bdev_pending, io, channel->bdev->info.name, io->type, io->offset_blocks,
+		  io->num_blocks);
+	if (!channel->in_flight++)
 		channel->busy_since = plx_now();
 	return status;
 }
@@ -107,6 +112,7 @@ void bdev_settle(struct plx_bdev_io *io, enum plx_io_status status)
 		status = bdev_guard_advance(channel, io, status);
 	if (status == PLX_IO_PENDING)
 		return;
+	PLX_PROBE(bdev_completed, io, channel->bdev->info.name, status);
 	record(channel, io, status);
 	if (!--channel->in_flight)
 		channel->stats.busy_ticks += plx_now() - channel->busy_since;
@@ -291,6 +297,11 @@ void bdev_abort(struct plx_bdev_channel *channel, enum plx_io_status status)
 }
 
 /* ---- Short cuts for front ends ---- */
+
+const char *plx_bdev_channel_name(const struct plx_bdev_channel *channel)
+{
+	return channel->bdev->info.name;
+}
 
 bool plx_bdev_always_at_once(void *context)
 {

@@ -7,6 +7,7 @@
 #include "rpc_schema.h"
 
 #include <errno.h>
+#include <pollux/metrics_probe.h>
 #include <stdatomic.h>
 
 enum {
@@ -74,6 +75,14 @@ bool bdev_qos_throttle(struct plx_bdev_channel *channel, struct plx_bdev_io *io)
 	return true;
 }
 
+static void count_release(struct bdev_stats *stats, struct plx_bdev_io *io)
+{
+	PLX_PROBE(bdev_released, io);
+	io->released_ticks = plx_now();
+	stats->throttled_ops++;
+	stats->throttled_ticks += plx_now() - plx_min(io->submitted_ticks, plx_now());
+}
+
 static void release(struct plx_timer *timer)
 {
 	struct bdev_throttle *throttle = plx_container_of(timer, struct bdev_throttle, timer);
@@ -84,6 +93,7 @@ static void release(struct plx_timer *timer)
 	do {
 		plx_list_remove(&io->link);
 		plx_list_append(&due, &io->link);
+		count_release(&throttle->channel->stats, io);
 		io = plx_list_first(&throttle->ios, struct plx_bdev_io, link);
 	} while (io && book(throttle, io));
 	while ((io = plx_list_pop(&due, struct plx_bdev_io, link)))

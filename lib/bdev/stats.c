@@ -13,8 +13,7 @@ static uint64_t least_non_zero(uint64_t a, uint64_t b)
 
 static void add_latency(struct bdev_latency *sum, const struct bdev_latency *latency)
 {
-	sum->ops += latency->ops;
-	sum->ticks += latency->ticks;
+	plx_latencies_add(&sum->times, &latency->times);
 	sum->untimed_before += latency->untimed_before;
 	sum->min_ticks = least_non_zero(sum->min_ticks, latency->min_ticks);
 	sum->max_ticks = plx_max(sum->max_ticks, latency->max_ticks);
@@ -23,31 +22,39 @@ static void add_latency(struct bdev_latency *sum, const struct bdev_latency *lat
 void bdev_stats_add(struct bdev_stats *sum, const struct bdev_stats *stats)
 {
 	for (int type = 0; type < PLX_IO_TYPE_COUNT; type++) {
-		sum->counts[type].ops += stats->counts[type].ops;
+		sum->counts[type].untimed_ops += stats->counts[type].untimed_ops;
 		sum->counts[type].blocks += stats->counts[type].blocks;
 		add_latency(&sum->latencies[type], &stats->latencies[type]);
 	}
 	for (int status = 0; status < BDEV_STATUS_COUNT; status++)
 		sum->errors[status] += stats->errors[status];
 	sum->busy_ticks += stats->busy_ticks;
+	sum->throttled_ops += stats->throttled_ops;
+	sum->throttled_ticks += stats->throttled_ticks;
 }
 
-static uint64_t untimed_ops(const struct bdev_stats *stats, int type)
+static uint64_t ops_of(const struct bdev_stats *stats, int type)
 {
-	return stats->counts[type].ops - stats->latencies[type].ops;
+	return stats->counts[type].untimed_ops + plx_latencies_count(&stats->latencies[type].times);
 }
 
-static void reset(struct bdev_stats *stats, enum rpc_bdev_get_iostat_reset_mode mode)
+static void reset(struct bdev_core *core, struct bdev_stats *stats,
+		  enum rpc_bdev_get_iostat_reset_mode mode)
 {
-	if (mode == RPC_BDEV_GET_IOSTAT_RESET_MODE_ALL)
+	if (mode == RPC_BDEV_GET_IOSTAT_RESET_MODE_ALL) {
+		bdev_stats_add(&core->cleared_stats, stats);
 		memset(stats, 0, sizeof(*stats));
-	if (mode == RPC_BDEV_GET_IOSTAT_RESET_MODE_ERROR)
+	}
+	if (mode == RPC_BDEV_GET_IOSTAT_RESET_MODE_ERROR) {
+		for (int status = 0; status < BDEV_STATUS_COUNT; status++)
+			core->cleared_stats.errors[status] += stats->errors[status];
 		memset(stats->errors, 0, sizeof(stats->errors));
+	}
 	if (mode != RPC_BDEV_GET_IOSTAT_RESET_MODE_MAXMIN)
 		return;
 	for (int type = 0; type < PLX_IO_TYPE_COUNT; type++) {
 		stats->latencies[type].min_ticks = stats->latencies[type].max_ticks = 0;
-		stats->latencies[type].untimed_before = untimed_ops(stats, type);
+		stats->latencies[type].untimed_before = stats->counts[type].untimed_ops;
 	}
 }
 
@@ -69,7 +76,7 @@ static void read_on_reactor(void *arg)
 	}
 	reading->in_flight += channel->in_flight;
 	bdev_stats_add(&reading->stats, &channel->stats);
-	reset(&channel->stats, reading->reset_mode);
+	reset(channel->bdev->core, &channel->stats, reading->reset_mode);
 }
 
 static void read_channel(struct reading *reading, struct plx_bdev_channel *channel)
@@ -106,20 +113,21 @@ static void describe_kinds(json_t *object, const struct bdev_stats *stats, uint3
 		for (int type = 0; type < PLX_IO_TYPE_COUNT; type++) {
 			if (!(kinds[i].types & PLX_IO_BIT(type)))
 				continue;
-			ops += stats->counts[type].ops;
+			ops += ops_of(stats, type);
 			blocks += stats->counts[type].blocks;
 			add_latency(&latency, &stats->latencies[type]);
 		}
-		bool has_untimed = ops - latency.ops > latency.untimed_before;
+		bool has_untimed =
+			ops - plx_latencies_count(&latency.times) > latency.untimed_before;
 
 		put(object, "bytes_", kinds[i].participle, "", blocks * block_size);
 		put(object, "num_", kinds[i].verb, "_ops", ops);
-		put(object, "", kinds[i].verb, "_latency_ticks", latency.ticks);
+		put(object, "", kinds[i].verb, "_latency_ticks", latency.times.ticks);
 		put(object, "max_", kinds[i].verb, "_latency_ticks", latency.max_ticks);
 		put(object, "min_", kinds[i].verb, "_latency_ticks",
 		    has_untimed ? 0 : latency.min_ticks);
 	}
-	put(object, "num_", "flush", "_ops", stats->counts[PLX_IO_FLUSH].ops);
+	put(object, "num_", "flush", "_ops", ops_of(stats, PLX_IO_FLUSH));
 }
 
 /* The depth of the queue, added up over time, is the sum of the latencies: nothing is sampled. */
@@ -128,7 +136,7 @@ static void describe_queue(json_t *object, const struct reading *reading, uint64
 	uint64_t weighted_ticks = 0;
 
 	for (int type = 0; type < PLX_IO_TYPE_COUNT; type++)
-		weighted_ticks += reading->stats.latencies[type].ticks;
+		weighted_ticks += reading->stats.latencies[type].times.ticks;
 	json_object_set_new(object, "queue_depth_polling_period", plx_json_u64(period_us));
 	json_object_set_new(object, "queue_depth", plx_json_u64(reading->in_flight));
 	json_object_set_new(object, "io_time",
@@ -157,7 +165,7 @@ static json_t *read_device(struct bdev_core *core, enum rpc_bdev_get_iostat_rese
 {
 	struct reading reading = { .reset_mode = mode, .stats = core->stats };
 
-	reset(&core->stats, mode);
+	reset(core, &core->stats, mode);
 	plx_list_for_each(struct plx_bdev_channel, channel, &core->channels, link)
 		read_channel(&reading, channel);
 	return describe(json_pack("{ss}", "name", core->name), core, &reading);
@@ -167,7 +175,7 @@ static json_t *read_channels(struct bdev_core *core, enum rpc_bdev_get_iostat_re
 {
 	json_t *channels = json_array();
 
-	reset(&core->stats, mode);
+	reset(core, &core->stats, mode);
 	plx_list_for_each(struct plx_bdev_channel, channel, &core->channels, link) {
 		struct reading reading = { .reset_mode = mode };
 		json_t *entry =

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <pollux/metrics.h>
 #include <stdlib.h>
 
 /* What a reactor gets however many there are, if memory allows. */
@@ -119,3 +120,32 @@ json_t *rpc_iobuf_get_stats(struct plx_error *error)
 			 plx_json_u64(totals.in_use_bytes), "total_bytes",
 			 plx_json_u64(totals.total_bytes));
 }
+
+PLX_GAUGE(buffer_capacity_bytes, "The core's memory for data buffers.");
+PLX_GAUGE(buffer_used_bytes, "How much of it is in use.");
+PLX_COUNTER(buffer_waits_total, "Requests that had to wait for a buffer.");
+PLX_COUNTER(buffer_wait_seconds_total, "How long the waits that have ended took, in all.");
+PLX_GAUGE(buffer_waiting, "Requests that are waiting now.");
+
+static void collect_pools(struct plx_scrape *scrape)
+{
+	for (unsigned i = 0; i < plx_reactor_count() && pools[i]; i++) {
+		const struct iobuf_pool *pool = pools[i];
+		uint64_t ended = plx_peek(&pool->waits_ended), begun = 0;
+		struct plx_labels labels;
+
+		for (unsigned order = 0; order < BUDDY_ORDERS; order++)
+			begun += plx_peek(&pool->counts[order].retry);
+		labels.bytes = 0;
+		plx_labels_add_number(&labels, "core", plx_reactor_core(plx_reactor_at(i)));
+		plx_scrape_add(scrape, &buffer_capacity_bytes, &labels,
+			       pool->common.bytes + IOBUF_RESERVED_BYTES);
+		plx_scrape_add(scrape, &buffer_used_bytes, &labels, plx_peek(&pool->in_use_bytes));
+		plx_scrape_add(scrape, &buffer_waits_total, &labels, begun);
+		plx_scrape_add_seconds(scrape, &buffer_wait_seconds_total, &labels,
+				       plx_peek(&pool->wait_ticks));
+		plx_scrape_add(scrape, &buffer_waiting, &labels, begun - ended);
+	}
+}
+
+PLX_COLLECTOR(collect_pools);

@@ -46,6 +46,13 @@ static void keep_waiting(struct iobuf_pool *pool, struct plx_iobuf_user *user)
 		pool->is_reserve_awaited[user->class] = true;
 }
 
+static void end_wait(struct iobuf_pool *pool, struct plx_iobuf_wait *wait)
+{
+	plx_list_remove(&wait->link);
+	pool->wait_ticks += plx_now() - wait->began_ticks;
+	pool->waits_ended++;
+}
+
 /* One buffer to each user in turn. Those who get none keep their places at the front. */
 static void serve(struct plx_flush *flush)
 {
@@ -65,7 +72,7 @@ static void serve(struct plx_flush *flush)
 			keep_waiting(pool, user);
 			continue;
 		}
-		plx_list_remove(&wait->link);
+		end_wait(pool, wait);
 		if (!plx_list_is_empty(&user->waits))
 			plx_list_append(&round, &user->link);
 		wait->granted(wait, buffer);
@@ -91,6 +98,7 @@ static __attribute__((noinline)) void *take_or_wait(struct iobuf_pool *pool,
 	if (plx_list_is_empty(&user->waits))
 		keep_waiting(pool, user);
 	wait->bytes = bytes;
+	wait->began_ticks = plx_now();
 	plx_list_append(&user->waits, &wait->link);
 	return NULL;
 }
@@ -129,7 +137,7 @@ void plx_iobuf_cancel(struct plx_iobuf_user *user, struct plx_iobuf_wait *wait)
 
 	if (!plx_list_is_linked(&wait->link))
 		return;
-	plx_list_remove(&wait->link);
+	end_wait(pool, wait);
 	if (plx_list_is_empty(&user->waits))
 		plx_list_remove(&user->link);
 	/* It may have been first in line for a reserve. */

@@ -16,6 +16,7 @@ struct iobuf_pool {
 	struct plx_flush serve;
 	struct plx_list waiting; /* users, in the order of their turns */
 	size_t share_bytes, in_use_bytes;
+	uint64_t wait_ticks, waits_ended;
 	struct iobuf_counts counts[BUDDY_ORDERS];
 	struct buddy common, reserves[IOBUF_CLASSES];
 	/* A waiting user is first in line for this reserve, so that small requests cannot starve

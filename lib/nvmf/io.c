@@ -4,12 +4,14 @@
  * A prepared request remembers only its namespace's serial number. So it can wait for its data for
  * any time without holding up a removal, and is admitted a second time when it executes.
  */
-#include "controller.h"
+#include "account.h"
+
+#include <pollux/metrics_probe.h>
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define COLD static __attribute__((cold, noinline))
 
-_Static_assert(sizeof(struct plx_nvmf_request) <= 384, "a request should stay small");
+_Static_assert(sizeof(struct plx_nvmf_request) <= 448, "a request should stay small");
 
 /* ---- Admission ---- */
 
@@ -195,6 +197,8 @@ uint16_t plx_nvmf_request_prepare(struct plx_nvmf_request *request)
 	queue->sq_head = head == queue->entries ? 0 : head;
 	request->command = command;
 	request->result = 0;
+	request->stamps.arrived = plx_now();
+	PLX_PROBE(nvmf_arrived, request, queue->qid, opcode);
 	if (plx_unlikely(!command->moves_blocks || request->sqe.flags & PLX_NVME_SQE_FUSE_MASK ||
 			 command->oncs & queue->masked_oncs))
 		return nvmf_prepare_other(request);
@@ -253,6 +257,8 @@ uint16_t plx_nvmf_request_execute(struct plx_nvmf_request *request, const struct
 
 	request->io.iov = iov;
 	request->io.iov_count = iov_count;
+	request->stamps.executed = plx_now();
+	PLX_PROBE(nvmf_executed, request, &request->io);
 
 	uint16_t status = plx_likely(command->moves_blocks) ? execute_blocks(request)
 							    : command->execute(request);
@@ -260,6 +266,8 @@ uint16_t plx_nvmf_request_execute(struct plx_nvmf_request *request, const struct
 		request->queue->holds++;
 	else if (plx_unlikely(status))
 		return plx_nvmf_request_fail(request, status);
+	else
+		nvmf_account_answer(request, status);
 	return status;
 }
 
@@ -273,8 +281,10 @@ const void *plx_nvmf_request_lend(struct plx_nvmf_request *request)
 	if (plx_unlikely(!ns))
 		return NULL;
 	const void *data = plx_bdev_lend(lane_of(ns)->channel, io->offset_blocks, io->num_blocks);
-	if (data)
+	if (data) {
 		count_read(request);
+		nvmf_account_answer(request, PLX_NVME_SUCCESS);
+	}
 	return data;
 }
 

@@ -5,7 +5,7 @@
  * lets its controller know, and then gives up the first hold. The last hold to go starts the task
  * that destroys it. So no thread waits for a slow disk, and nothing is freed under one.
  */
-#include "controller.h"
+#include "account.h"
 
 /* A queue has three of the shortest Keep Alive periods in which to connect, and at least this. */
 #define MIN_CONNECT_TIMEOUT_MS 2000
@@ -48,6 +48,7 @@ static void destroy(struct plx_task *task)
 	if (counts_as_load(queue))
 		plx_reactor_unplace(queue->reactor);
 	if (controller) {
+		nvmf_account_retire_queue(queue);
 		nvmf_tally_add(&controller->retired, &queue->tally);
 		nvmf_tally_add(&controller->subsystem->retired, &queue->tally);
 		controller->io_queue_count -= queue->is_io;
@@ -190,6 +191,7 @@ void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *po
 	queue->entries = 1;
 	queue->in_capsule_bytes = PLX_NVMF_ADMIN_CAPSULE_BYTES;
 	queue->holds = 1;
+	queue->reports_sent = port->transport->ops->reports_sent;
 	queue->max_io_bytes = options->max_io_bytes;
 	queue->masked_oncs = options->masked_oncs;
 	queue->commands = nvmf_admin_commands;

@@ -1,5 +1,7 @@
 /* How a request ends, and how one travels to a control task and back. */
-#include "controller.h"
+#include "account.h"
+
+#include <pollux/metrics_probe.h>
 
 static bool is_media_error(uint16_t status)
 {
@@ -15,6 +17,7 @@ uint16_t plx_nvmf_request_fail(struct plx_nvmf_request *request, uint16_t status
 
 	plx_log_debug(nvmf, "Queue %u: opcode %#x (dword 10: %#x) failed with status %#x",
 		      queue->qid, sqe->opcode, sqe->cdw10, status);
+	nvmf_account_answer(request, status);
 	if (!controller)
 		return status;
 	if (!(status & PLX_NVME_DNR) && nvmf_target.crdt[0] && controller->obeys_retry_delays)
@@ -35,8 +38,12 @@ void nvmf_request_complete(struct plx_nvmf_request *request, uint16_t status)
 {
 	struct plx_nvmf_queue *queue = request->queue;
 
+	request->stamps.completed = plx_now();
+	PLX_PROBE(nvmf_completed, request, status);
 	if (plx_unlikely(status))
 		status = plx_nvmf_request_fail(request, status);
+	else
+		nvmf_account_answer(request, status);
 	queue->port->transport->ops->complete(request, status);
 	nvmf_queue_release(queue);
 }

@@ -1,4 +1,5 @@
 /* Subsystems, with their allow lists and listeners. */
+#include "account.h"
 #include "pci.h"
 
 static struct plx_names subsystems_by_nqn;
@@ -61,6 +62,7 @@ void nvmf_subsystem_put(struct nvmf_subsystem *subsystem)
 		return;
 	plx_list_for_each_safe(struct nvmf_host, host, &subsystem->hosts, link)
 		free_host(subsystem, host);
+	nvmf_account_forget_subsystem(subsystem);
 	plx_names_remove(&subsystems_by_nqn, subsystem->nqn);
 	plx_list_remove(&subsystem->link);
 	if (subsystem == nvmf_target.discovery)

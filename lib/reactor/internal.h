@@ -16,6 +16,7 @@ struct plx_reactor {
 	unsigned parked_descriptors;
 	bool is_stopping;
 	struct plx_reactor_stats stats;
+	uint64_t pass_began, sleep_began, stall_count; /* for load.c */
 
 	/* Constant while it runs. */
 	int epoll_fd, wake_fd, numa_node;

@@ -14,6 +14,7 @@ enum {
 	MIN_SLEEP_NS = 10000,
 	TIMER_SLACK_NS = 1000,
 	MAX_SLEEP_MS = 60000,
+	STALL_US = 10000,
 };
 
 __thread struct plx_reactor_local plx_reactor_local;
@@ -86,19 +87,25 @@ static void go_to_sleep(struct plx_reactor *reactor)
 
 	if (ns < MIN_SLEEP_NS)
 		return;
+	reactor->sleep_began = began;
 	/* Pairs with plx_reactor_send(). */
 	atomic_store(&reactor->is_asleep, true);
 	if (!atomic_load(&reactor->inbox))
 		wait_for_events(reactor, ns);
 	atomic_store_explicit(&reactor->is_asleep, false, memory_order_relaxed);
+	reactor->pass_began = plx_ticks();
+	reactor->sleep_began = 0;
+	/* In this order, for plx_reactor_peek_load(). */
+	atomic_signal_fence(memory_order_release);
 	reactor->stats.sleep_count++;
-	reactor->stats.sleep_ticks += plx_ticks() - began;
+	reactor->stats.sleep_ticks += plx_max(reactor->pass_began, began) - began;
 }
 
 void *reactor_run(void *arg)
 {
 	struct plx_reactor *reactor = arg;
 	uint64_t check_ticks = plx_ticks_from_us(PARKED_CHECK_US), next_check = 0;
+	uint64_t stall_ticks = plx_ticks_from_us(STALL_US);
 
 	prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
 	reactor->stats.thread_id = gettid();
@@ -123,6 +130,9 @@ void *reactor_run(void *arg)
 		plx_reactor_local.now = plx_max(plx_ticks(), now);
 		*(worked ? &reactor->stats.busy_ticks : &reactor->stats.idle_ticks) +=
 			plx_now() - now;
+		reactor->pass_began = plx_now();
+		if (plx_unlikely(plx_now() - now > stall_ticks))
+			reactor->stall_count += worked;
 		if (may_sleep && !plx_list_is_empty(&reactor->active))
 			next_check = plx_now() + check_ticks;
 	}

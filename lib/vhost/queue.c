@@ -1,6 +1,7 @@
 /* A queue on its reactor: takes requests in batches, and publishes completions once a pass. */
 #include "chain.h"
 
+#include <pollux/metrics_probe.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
@@ -27,6 +28,7 @@ static bool poll_ring(struct plx_poller *poller)
 		return queue->free_count != free_count;
 	if (plx_unlikely(queue->public.is_on_demand))
 		queue->demand -= count;
+	PLX_PROBE(vhost_arrived, &queue->public, queue->public.index, count);
 	queue->type->handle(&queue->public, batch, count);
 	return true;
 }

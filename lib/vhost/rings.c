@@ -213,6 +213,8 @@ void vhost_ring_stop(struct vhost_session *session, struct vhost_ring *ring)
 	ring->base = queue->next_available;
 	ring->queue = NULL;
 	plx_list_remove(&queue->public.link);
+	plx_meter_add(&vhost_controller_of(session->public.controller)->retired,
+		      &queue->public.meter);
 	queue->type->stop_queue(&queue->public);
 	plx_reactor_unplace(queue->public.reactor);
 	vhost_queue_free(queue);

@@ -248,6 +248,8 @@ void channel_choose(struct channel *channel, bool stays);
 
 /* ---- report.c, hotplug.c ---- */
 
+const char *controller_state_name(const struct controller *controller);
+const char *path_ana_state_name(const struct path *path);
 void disk_describe(struct plx_bdev *bdev, json_t *driver_specific);
 void hotplug_save(json_t *config);
 void hotplug_stop(void);

@@ -27,7 +27,7 @@ static json_t *trid_json(const struct plx_nvme_trid *trid)
 
 /* ---- Controllers ---- */
 
-static const char *state_name(const struct controller *controller)
+const char *controller_state_name(const struct controller *controller)
 {
 	static const char *const names[] = {
 		[CONTROLLER_ATTACHING] = "resetting", [CONTROLLER_ENABLED] = "enabled",
@@ -46,10 +46,10 @@ static json_t *controller_json(struct controller *controller)
 	const struct address *current = controller_address(controller);
 	json_t *spares = json_array();
 	json_t *object =
-		json_pack("{ss so si s{ss ss ss}}", "state", state_name(controller), "trid",
-			  trid_json(&current->trid), "cntlid", info ? info->cntlid : 0, "host",
-			  "nqn", controller->params->hostnqn, "addr", current->hostaddr, "svcid",
-			  current->hostsvcid);
+		json_pack("{ss so si s{ss ss ss}}", "state", controller_state_name(controller),
+			  "trid", trid_json(&current->trid), "cntlid", info ? info->cntlid : 0,
+			  "host", "nqn", controller->params->hostnqn, "addr", current->hostaddr,
+			  "svcid", current->hostsvcid);
 
 	plx_list_for_each(struct address, address, &controller->addresses, link) {
 		if (address != current)
@@ -156,9 +156,9 @@ json_t *rpc_bdev_nvme_get_controller_health_info(
 
 /* ---- Disks ---- */
 
-static const char *ana_state_name(enum plx_nvme_ana_state state)
+const char *path_ana_state_name(const struct path *path)
 {
-	switch (state) {
+	switch (path->ana_state) {
 	case PLX_NVME_ANA_STATE_OPTIMIZED:
 		return "optimized";
 	case PLX_NVME_ANA_STATE_NON_OPTIMIZED:
@@ -205,7 +205,7 @@ static json_t *path_json(const struct path *path)
 			       path->ns.is_shared);
 
 	if (controller_has_ana(path->controller))
-		set_text(ns, "ana_state", ana_state_name(path->ana_state));
+		set_text(ns, "ana_state", path_ana_state_name(path));
 	json_t *object = json_pack("{so so s{so} so}", "trid", trid_json(&info->trid), "ctrlr_data",
 				   controller_data_json(info), "vs", "nvme_version",
 				   version_json(info->version), "ns_data", ns);

@@ -115,7 +115,7 @@ static void describe_queue(struct plx_nvmf_queue *queue, struct plx_nvmf_address
 	describe_address(peer, &tcp_queue_of(queue)->peer);
 }
 
-PLX_NVMF_TRANSPORT(tcp, .name = "TCP", .trtype = PLX_NVMF_TRTYPE_TCP, .sgls = SGLS, .msdbd = 1,
-		   .listen = tcp_listen, .unlisten = tcp_unlisten, .destroy = destroy,
-		   .start = start, .complete = tcp_complete, .disconnect = disconnect,
-		   .abort = tcp_abort, .describe_queue = describe_queue);
+PLX_NVMF_TRANSPORT(tcp, .name = "TCP", .reports_sent = true, .trtype = PLX_NVMF_TRTYPE_TCP,
+		   .sgls = SGLS, .msdbd = 1, .listen = tcp_listen, .unlisten = tcp_unlisten,
+		   .destroy = destroy, .start = start, .complete = tcp_complete,
+		   .disconnect = disconnect, .abort = tcp_abort, .describe_queue = describe_queue);

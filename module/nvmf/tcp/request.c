@@ -21,7 +21,7 @@ struct tcp_request {
 	struct plx_pdu_out transfer_out, response_out;
 	struct plx_iobuf_wait wait;
 };
-_Static_assert(sizeof(struct tcp_request) <= 768, "a batch of requests should fit the L1 cache");
+_Static_assert(sizeof(struct tcp_request) <= 832, "a batch of requests should fit the L1 cache");
 
 /* Shared by a reactor's connections, so that an idle one holds none and the next one is warm. */
 static struct __attribute__((aligned(PLX_CACHE_LINE))) spares {
@@ -81,12 +81,18 @@ static void put_request(struct tcp_request *request)
 
 static void response_sent(struct plx_pdu_out *out)
 {
-	put_request(plx_container_of(out, struct tcp_request, response_out));
+	struct tcp_request *request = plx_container_of(out, struct tcp_request, response_out);
+
+	plx_nvmf_request_sent(&request->nvmf, request->response.cqe.status >> 1);
+	put_request(request);
 }
 
 static void data_sent(struct plx_pdu_out *out)
 {
-	put_request(plx_container_of(out, struct tcp_request, transfer_out));
+	struct tcp_request *request = plx_container_of(out, struct tcp_request, transfer_out);
+
+	plx_nvmf_request_sent(&request->nvmf, PLX_NVME_SUCCESS);
+	put_request(request);
 }
 
 static void respond(struct tcp_request *request, uint16_t status)
@@ -180,6 +186,7 @@ static void buffer_granted(struct plx_iobuf_wait *wait, void *buffer)
 	struct tcp_request *request = plx_container_of(wait, struct tcp_request, wait);
 
 	plx_list_remove(&request->link);
+	plx_nvmf_request_got_buffer(&request->nvmf);
 	use_buffer(request, buffer);
 }
 

@@ -18,13 +18,31 @@ static uint8_t status_of(enum plx_io_status status)
 	return status == PLX_IO_UNSUPPORTED ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR;
 }
 
+static uint64_t bytes_of(const struct blk_request *request)
+{
+	return request->io.num_blocks << blk_queue_of(request->vhost.queue)->block_shift;
+}
+
+/* A request reaches the disk in the pass in which it arrives. */
 static void on_io_done(struct plx_bdev_io *io, enum plx_io_status status)
 {
-	finish(plx_container_of(io, struct blk_request, io), status_of(status));
+	struct blk_request *request = plx_container_of(io, struct blk_request, io);
+	struct plx_outcome outcome = { plx_io_op(io->type), status_of(status), bytes_of(request) };
+
+	plx_vhost_account(&request->vhost, &outcome, plx_min(io->submitted_ticks, plx_now()), io);
+	finish(request, (uint8_t)outcome.status);
+}
+
+/* For a request that never reaches the disk. */
+static void finish_early(struct blk_request *request, uint8_t status)
+{
+	plx_meter_count(&request->vhost.queue->meter, PLX_OP_OTHER, 0, status != VIRTIO_BLK_S_OK);
+	finish(request, status);
 }
 
 void blk_reject(struct plx_vhost_request *request)
 {
+	plx_meter_count(&request->queue->meter, PLX_OP_OTHER, 0, true);
 	if (request->in_bytes)
 		plx_vhost_put(request, request->in_bytes - 1, &(uint8_t){ VIRTIO_BLK_S_IOERR }, 1);
 	plx_vhost_complete(request, request->in_bytes);
@@ -134,8 +152,11 @@ static void submit(struct plx_bdev_channel *channel, struct blk_request *request
 	request->io.done = on_io_done;
 
 	enum plx_io_status status = plx_bdev_submit(channel, &request->io);
-	if (status != PLX_IO_PENDING)
-		finish(request, status_of(status));
+	if (status == PLX_IO_PENDING)
+		return;
+	plx_meter_count(&request->vhost.queue->meter, plx_io_op(request->io.type),
+			bytes_of(request), status != PLX_IO_OK);
+	finish(request, status_of(status));
 }
 
 /* All are parsed first, so that each copy from a RAM disk can overlap the next one's misses. */
@@ -158,7 +179,7 @@ void blk_handle(struct plx_vhost_queue *queue, struct plx_vhost_request **reques
 		if (plx_likely(status == READY))
 			ready[ready_count++] = request;
 		else
-			finish(request, (uint8_t)status);
+			finish_early(request, (uint8_t)status);
 	}
 	for (unsigned i = 0; i < ready_count; i++) {
 		if (i + 1 < ready_count)

@@ -62,15 +62,57 @@ static inline void respond(struct scsi_request *request, enum plx_scsi_result re
 			   RESPONSE_BYTES + (command->is_data_out ? 0 : command->moved_bytes));
 }
 
+static inline enum plx_op op_of(const struct plx_scsi_command *command)
+{
+	if (plx_likely(command->is_plain))
+		return (enum plx_op)command->io.type;
+	switch (command->cdb[0]) {
+	case SCSI_READ_6:
+	case SCSI_READ_10:
+	case SCSI_READ_12:
+	case SCSI_READ_16:
+		return PLX_OP_READ;
+	case SCSI_WRITE_6:
+	case SCSI_WRITE_10:
+	case SCSI_WRITE_12:
+	case SCSI_WRITE_16:
+		return PLX_OP_WRITE;
+	case SCSI_SYNCHRONIZE_CACHE_10:
+	case SCSI_SYNCHRONIZE_CACHE_16:
+		return PLX_OP_FLUSH;
+	default:
+		return PLX_OP_OTHER;
+	}
+}
+
+/* A unit attention is news and no failure: the driver sends the command again. */
+static inline void count_answer(struct scsi_request *request, enum plx_scsi_result result)
+{
+	if (plx_likely(result >> 16 != PLX_SCSI_POWERED_ON >> 16))
+		plx_meter_count(&request->base.queue->meter, op_of(&request->command),
+				request->command.moved_bytes, result != PLX_SCSI_GOOD);
+}
+
 static void command_done(struct plx_scsi_command *command, enum plx_scsi_result result)
 {
-	respond(plx_container_of(command, struct scsi_request, command), result);
+	struct scsi_request *request = plx_container_of(command, struct scsi_request, command);
+	struct plx_outcome outcome = {
+		.op = op_of(command),
+		.status = plx_scsi_has_sense(result) ? (int)result
+						     : response_of(result) << 8 | status_of(result),
+		.bytes = command->moved_bytes,
+	};
+
+	plx_vhost_account(&request->base, &outcome, request->arrived_ticks,
+			  outcome.op == PLX_OP_OTHER ? NULL : &command->io);
+	respond(request, result);
 }
 
 void vhost_scsi_fail_command(struct plx_vhost_request *request)
 {
 	struct virtio_scsi_cmd_resp response = { .response = VIRTIO_SCSI_S_FAILURE };
 
+	plx_meter_count(&request->queue->meter, PLX_OP_OTHER, 0, true);
 	plx_vhost_put(request, 0, &response, sizeof(response));
 	plx_vhost_complete(request, plx_min(request->in_bytes, sizeof(response)));
 }
@@ -113,7 +155,7 @@ static inline bool prepare(const struct scsi_queue *queue, struct scsi_request *
 	struct plx_scsi_path *path = find_path(queue, request->header.lun);
 	if (plx_unlikely(!path)) {
 		request->command.moved_bytes = 0;
-		command_done(&request->command, PLX_SCSI_GONE);
+		respond(request, PLX_SCSI_GONE);
 		return false;
 	}
 	plx_scsi_prepare(is_lun_zero(request->header.lun) ? path : NULL, &request->command);
@@ -135,7 +177,11 @@ void vhost_scsi_handle_commands(struct scsi_queue *queue, struct plx_vhost_reque
 			i + 1 < ready_count ? &ready[i + 1]->command : NULL;
 		enum plx_scsi_result result = plx_scsi_execute(&ready[i]->command, next);
 
-		if (result != PLX_SCSI_PENDING)
-			respond(ready[i], result);
+		if (result == PLX_SCSI_PENDING) {
+			ready[i]->arrived_ticks = plx_now();
+			continue;
+		}
+		count_answer(ready[i], result);
+		respond(ready[i], result);
 	}
 }

@@ -49,6 +49,7 @@ struct scsi_queue {
 struct scsi_request {
 	struct plx_vhost_request base;
 	struct virtio_scsi_cmd_req header;
+	uint64_t arrived_ticks; /* once it is pending */
 	struct plx_scsi_command command;
 };
 

@@ -1,6 +1,7 @@
 # Finds the folders that hold code, and works out what each may include and must link.
 
-folders_in = $(sort $(patsubst %/,%,$(dir $(wildcard $(addsuffix /*.c,$1)))))
+sources_in = $(filter-out $(left_out),$(wildcard $(addsuffix /*.c,$1)))
+folders_in = $(sort $(patsubst %/,%,$(dir $(call sources_in,$1))))
 
 libraries := $(call folders_in,lib/*)
 modules := $(call folders_in,module/*/*)
@@ -17,7 +18,7 @@ direct_uses = $(addprefix lib/,$($1.uses) $($(call group_of,$1).uses))
 closure = $(sort $1 $(foreach dir,$1,$(call closure,$(call direct_uses,$(dir)))))
 
 modules_of = $(filter $(patsubst %,module/%/%,$($1.modules)),$(modules))
-objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $1/*.c)) $($1.generated_objects)
+objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(call sources_in,$1)) $($1.generated_objects)
 archive_of = $(BUILD)/lib/libpollux_$(subst /,_,$(patsubst module/%,%,$(1:lib/%=%))).a
 # The libraries and modules that a program links.
 parts_of = $(filter $(libraries) $(modules),$(call closure,$1 $(call modules_of,$1)))

@@ -30,7 +30,13 @@ lib/sock.uses := rpc
 lib/pdu.uses := sock
 lib/guest.uses := handover
 
-lib/nvme.uses := auth pdu iobuf
+lib/rdma.uses := sock
+lib/rdma.ldlibs := -lrdmacm -libverbs
+# Patterns for the sources that this configuration does not build.
+left_out += $(if $(CONFIG_RDMA),,lib/rdma/% lib/nvme/rdma% module/nvmf/rdma/% \
+	test/unit/rdma_% test/bench/rdma_% test/support/rdma_%)
+
+lib/nvme.uses := auth pdu iobuf $(if $(CONFIG_RDMA),rdma)
 lib/nvmf.uses := auth sock bdev
 lib/scsi.uses := bdev
 lib/vhost.uses := bdev guest

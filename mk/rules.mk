@@ -40,7 +40,7 @@ $(foreach dir,$(programs),$(eval $(call program_rule,$(dir))))
 # test/unit/X_test.c and test/bench/X_bench.c are programs on the real libraries. Each names what
 # it needs on a line "/* uses: bdev module/bdev/malloc */"; files in test/support named there too
 # (as test/support/X.c) are linked in. The other programs in test/bench stand alone.
-test_sources := $(wildcard test/unit/*_test.c test/bench/*_bench.c)
+test_sources := $(filter test/unit/%_test.c test/bench/%_bench.c,$(call sources_in,test/unit test/bench))
 needs_of = $(shell sed -n 's|^/\* uses: \(.*\) \*/$$|\1|p' $1)
 as_folders = $(foreach need,$(filter-out %.c,$1),$(if $(findstring /,$(need)),,lib/)$(need))
 
@@ -58,7 +58,7 @@ $(yardstick): $(BUILD)/%: %.c $(wildcard test/bench/*.h) $(BUILD)/config.mk
 	$(call quiet,CC)$(CC) -std=gnu11 -D_GNU_SOURCE $(warnings) -O2 -g -o $@ $<
 
 # For clang-tidy and editors.
-compiled_sources := $(wildcard $(addsuffix /*.c,$(folders) test/unit test/bench test/support))
+compiled_sources := $(call sources_in,$(folders) test/unit test/bench test/support)
 compile_entry = {"directory": "$(CURDIR)", "file": "$1", \
 	"command": "$(CC) $(call folder_cflags,$(call group_of,$1)) -c $1"}
 comma := ,

@@ -21,11 +21,11 @@ usage() {
 }
 
 build_packages=(build-essential pkg-config python3 libdpdk-dev libaio-dev liburing-dev uuid-dev
-	libjansson-dev libisal-dev libssl-dev)
+	libibverbs-dev librdmacm-dev libjansson-dev libisal-dev libssl-dev)
 test_packages=(libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
 	qemu-utils e2fsprogs mount procps)
 guest_packages=(keyutils qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
-	e2fsprogs iproute2)
+	e2fsprogs iproute2 ibverbs-providers)
 lint_packages=(clang-format clang-tidy shellcheck libcunit1-dev python3-venv)
 deb_packages=(debhelper dh-python)
 test_packages+=("${deb_packages[@]}" lintian man-db mmdebstrap systemd)

@@ -46,3 +46,5 @@ void *plx_iobuf_get(struct plx_iobuf_user *user, size_t bytes, struct plx_iobuf_
 /* `bytes` is what was asked for. */
 void plx_iobuf_put(struct plx_iobuf_user *user, void *buffer, size_t bytes);
 void plx_iobuf_cancel(struct plx_iobuf_user *user, struct plx_iobuf_wait *wait);
+/* The one block in which all this reactor's buffers lie, for as long as the process lives. */
+struct iovec plx_iobuf_memory(void);

@@ -100,6 +100,10 @@ struct plx_nvme_options {
 	bool header_digest, data_digest;
 	bool keeps_flow_control; /* do not ask the controller to turn it off */
 	uint8_t tos;
+	struct {
+		uint8_t retry_count; /* of a packet that is not acknowledged; at most 7 count */
+		uint8_t ack_timeout; /* each try waits 4.096 us times 2 to this; 0: the system's */
+	} rdma;
 };
 
 /* The defaults: 30 s timeouts that take it down, and a host NQN that is random for the process. */

@@ -10,6 +10,8 @@
 #include <pollux/bdev.h>
 #include <pollux/spec/nvmf.h>
 
+#include <jansson.h>
+
 /* Statuses here are enum plx_nvme_status with its flags, or this. */
 #define PLX_NVMF_PENDING 0xffff
 /* The in-capsule data that an admin queue, and any Connect, takes whatever the options say. */
@@ -35,6 +37,10 @@ struct plx_nvmf_transport_options {
 		bool c2h_success;
 		uint32_t sock_priority;
 	} tcp;
+	struct {
+		uint32_t max_srq_depth, num_cqe, backlog;
+		bool no_srq;
+	} rdma;
 	struct {
 		bool maps_doorbells, lacks_shadow_doorbells, lacks_adaptive_interrupts;
 		bool traddr_is_socket;		/* rather than the folder that holds it */
@@ -151,6 +157,9 @@ struct plx_nvmf_transport_ops {
 	/* Optional, and does not yield. Fills in `tsas`, and adds to `treq`. */
 	void (*describe_port)(const struct plx_nvmf_port *port,
 			      struct plx_nvmf_discovery_entry *entry);
+	/* Likewise. An object whose members nvmf_get_stats shows for the transport on that core. */
+	json_t *(*describe_reactor)(const struct plx_nvmf_transport *transport,
+				    struct plx_reactor *reactor);
 
 	/* ---- On the queue's reactor, and never from inside a plx_nvmf_request_ function ---- */
 
@@ -205,6 +214,19 @@ void plx_nvmf_queue_close(struct plx_nvmf_queue *queue);
  * A prepared request holds nothing: it may wait for any time, or simply be dropped.
  */
 uint16_t plx_nvmf_request_prepare(struct plx_nvmf_request *request);
+
+/* Linux gives Dataset Management, and nvme-cli other commands, more room than they need. */
+static inline bool plx_nvmf_request_fits_sgl(const struct plx_nvmf_request *request, uint32_t bytes)
+{
+	uint8_t opcode = request->sqe.opcode;
+
+	if (plx_likely(bytes == request->length))
+		return true;
+	return bytes > request->length &&
+	       (!request->queue->is_io ||
+		(opcode != PLX_NVME_IO_READ && opcode != PLX_NVME_IO_WRITE &&
+		 opcode != PLX_NVME_IO_COMPARE));
+}
 
 /*
  * Returns the status to answer with, or PLX_NVMF_PENDING. `iov` covers `length` bytes; it and its

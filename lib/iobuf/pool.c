@@ -144,6 +144,12 @@ void plx_iobuf_cancel(struct plx_iobuf_user *user, struct plx_iobuf_wait *wait)
 	plx_flush_request(&pool->serve);
 }
 
+struct iovec plx_iobuf_memory(void)
+{
+	return (struct iovec){ local_pool->common.base,
+			       local_pool->common.bytes + IOBUF_RESERVED_BYTES };
+}
+
 void iobuf_pool_start(struct iobuf_pool *pool, char *memory, size_t bytes)
 {
 	size_t offset = bytes - IOBUF_RESERVED_BYTES;

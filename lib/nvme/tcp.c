@@ -1,53 +1,18 @@
 /* The NVMe/TCP transport: making and ending its connections. */
 #include "tcp.h"
 
+#include "ip.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { PEER_CLOSE_TIMEOUT_MS = 1000 };
 
-struct tcp_ctrlr {
-	struct nvme_fabrics_ctrlr fabrics;
-	/* Found anew for each admin queue, so that a name cannot lead its I/O queues elsewhere. */
-	union plx_sock_address to, from;
-};
-
 struct connecting {
 	struct plx_sock *sock;
 	int status;
 };
-
-static struct tcp_ctrlr *tcp_ctrlr_of(struct plx_nvme_ctrlr *ctrlr)
-{
-	return plx_container_of(ctrlr, struct tcp_ctrlr, fabrics.base);
-}
-
-static int resolve_addresses(struct plx_nvme_ctrlr *ctrlr, struct plx_error *error)
-{
-	const struct plx_nvme_trid *trid = &ctrlr->info.trid;
-	const struct plx_nvme_options *options = &ctrlr->info.options;
-	struct tcp_ctrlr *tcp = tcp_ctrlr_of(ctrlr);
-	int family = trid->adrfam == PLX_NVME_IPV6 ? AF_INET6 : AF_INET;
-
-	if (trid->adrfam != PLX_NVME_IPV4 && trid->adrfam != PLX_NVME_IPV6)
-		return plx_fail(error, -EINVAL, "invalid_value", "adrfam",
-				"TCP needs IPv4 or IPv6.");
-	if (!trid->traddr[0] || !trid->trsvcid[0])
-		return plx_fail(error, -EINVAL, "missing_key",
-				trid->traddr[0] ? "trsvcid" : "traddr",
-				"TCP needs an address and a port, such as 4420.");
-	int result = plx_sock_resolve(&tcp->to, family, trid->traddr, trid->trsvcid, error);
-	if (result)
-		return result;
-	if (plx_sock_resolve(&tcp->from, family, options->hostaddr[0] ? options->hostaddr : NULL,
-			     options->hostsvcid[0] ? options->hostsvcid : NULL, NULL))
-		return plx_fail(
-			error, -EINVAL, "invalid_address", "hostaddr",
-			"hostaddr \"%s\" and hostsvcid \"%s\" are not an %s address and a port.",
-			options->hostaddr, options->hostsvcid, plx_nvme_adrfam_name(trid->adrfam));
-	return 0;
-}
 
 static bool has_connected_or_failed(void *arg)
 {
@@ -63,13 +28,10 @@ static int open_socket(struct tcp_qpair *queue, struct plx_error *error)
 	const struct plx_nvme_trid *trid = &ctrlr->info.trid;
 	const struct plx_nvme_options *options = &ctrlr->info.options;
 	struct connecting connecting = { &queue->stream.sock };
-	union plx_sock_address from = tcp_ctrlr_of(ctrlr)->from;
-	bool binds = options->hostaddr[0] || options->hostsvcid[0];
+	union plx_sock_address from;
+	bool binds = nvme_ip_source(&queue->base, &from);
 
-	/* One port can reach the target only once. Both families have it in the same place. */
-	if (queue->base.id)
-		from.ipv4.sin_port = 0;
-	int result = plx_sock_connect(connecting.sock, &tcp_ctrlr_of(ctrlr)->to,
+	int result = plx_sock_connect(connecting.sock, &nvme_ip_ctrlr_of(ctrlr)->to,
 				      binds ? &from : NULL, error);
 	result = result
 			 ?: nvme_wait(ctrlr, has_connected_or_failed, &connecting,
@@ -164,7 +126,7 @@ static int tcp_connect(struct plx_nvme_qpair *qpair, struct plx_error *error)
 		return plx_fail_no_memory(error);
 	for (unsigned i = 0; i < qpair->entries; i++)
 		nvme_tcp_command_init(&queue->commands[i], queue);
-	int result = qpair->id ? 0 : resolve_addresses(qpair->ctrlr, error);
+	int result = qpair->id ? 0 : nvme_ip_resolve(qpair->ctrlr, error);
 	result = result ?: open_socket(queue, error);
 	result = result ?: negotiate(queue, error);
 	return result ?: nvme_fabrics_connect(qpair, error);
@@ -205,7 +167,7 @@ static int tcp_disconnect(struct plx_nvme_qpair *qpair)
 static struct nvme_transport tcp_transport = {
 	.trtype = PLX_NVME_TCP,
 	.is_fabrics = true,
-	.ctrlr_bytes = sizeof(struct tcp_ctrlr),
+	.ctrlr_bytes = sizeof(struct nvme_ip_ctrlr),
 	.qpair_bytes = sizeof(struct tcp_qpair),
 	.probe = nvme_fabrics_probe,
 	.get_register = nvme_fabrics_get_register,

@@ -56,6 +56,7 @@ void plx_nvme_options_init(struct plx_nvme_options *options)
 					      .admin_timeout_us = DEFAULT_TIMEOUT_US,
 					      .connect_timeout_us = DEFAULT_TIMEOUT_US,
 					      .keep_alive_timeout_ms = 10000,
+					      .rdma.retry_count = 7,
 					      .hostid = host_id };
 	snprintf(options->hostnqn, sizeof(options->hostnqn), "nqn.2014-08.org.nvmexpress:uuid:%s",
 		 plx_uuid_format(&host_id, text));

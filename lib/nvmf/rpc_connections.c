@@ -91,6 +91,17 @@ static void measure_here(void *load)
 	}
 }
 
+static json_t *describe_transport(const struct plx_nvmf_transport *transport,
+				  struct plx_reactor *reactor)
+{
+	json_t *object = json_pack("{ss}", "trtype", transport->ops->name);
+
+	if (transport->ops->describe_reactor)
+		json_object_update_new(object,
+				       transport->ops->describe_reactor(transport, reactor));
+	return object;
+}
+
 static json_t *describe_poll_group(struct plx_reactor *reactor)
 {
 	const struct nvmf_reactor_history *past = &nvmf_target.history[plx_reactor_index(reactor)];
@@ -99,8 +110,7 @@ static json_t *describe_poll_group(struct plx_reactor *reactor)
 
 	plx_reactor_call(reactor, measure_here, &load);
 	plx_list_for_each(struct nvmf_transport, transport, &nvmf_target.transports, link)
-		json_array_append_new(transports,
-				      json_pack("{ss}", "trtype", transport->base.ops->name));
+		json_array_append_new(transports, describe_transport(&transport->base, reactor));
 
 	json_int_t begun = load.tally.reads + load.tally.writes + load.tally.other_io;
 	return json_pack("{so so so sI sI sI sI sI so}", "name", poll_group_name(reactor),

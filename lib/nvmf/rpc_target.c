@@ -48,9 +48,25 @@ static struct plx_nvmf_transport_options options_of(const struct rpc_nvmf_create
 		.min_keep_alive_ms = params->min_kato,
 		.masked_oncs = masked_oncs(&params->masked_oncs),
 		.tcp = { params->c2h_success, params->sock_priority },
+		.rdma = { params->max_srq_depth, params->num_cqe,
+			  (uint32_t)params->acceptor_backlog, params->no_srq },
 		.pci = { params->mapped_doorbells, params->disable_shadow_doorbells,
 			 params->disable_adaptive_irq },
 	};
+}
+
+/* SPDK's client sends these for every transport, but only RDMA reports them. */
+static void settle_rdma(struct rpc_nvmf_create_transport *params)
+{
+	enum { SRQ_DEPTH = 4096, COMPLETIONS = 4096, BACKLOG = 100 };
+	bool is_rdma = !strcasecmp(params->trtype, "RDMA");
+
+	params->no_srq = is_rdma && params->no_srq;
+	params->max_srq_depth = is_rdma ? params->max_srq_depth ?: SRQ_DEPTH : 0;
+	params->num_cqe = is_rdma ? params->num_cqe ?: COMPLETIONS : 0;
+	params->acceptor_backlog = is_rdma ? params->acceptor_backlog ?: BACKLOG : 0;
+	params->has.no_srq = params->has.max_srq_depth = params->has.num_cqe =
+		params->has.acceptor_backlog = is_rdma;
 }
 
 /* Leaves the parameters as they will be used, reported and saved. */
@@ -62,6 +78,7 @@ static void settle(struct rpc_nvmf_create_transport *params)
 		plx_log_notice("in_capsule_data_size is %u: a multiple of 16, at most max_io_size",
 			       in_capsule);
 	params->in_capsule_data_size = in_capsule;
+	settle_rdma(params);
 	if (params->max_qpairs_per_ctrlr && !params->has.max_io_qpairs_per_ctrlr)
 		params->max_io_qpairs_per_ctrlr = params->max_qpairs_per_ctrlr - 1;
 }

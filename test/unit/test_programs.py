@@ -12,6 +12,8 @@ PROGRAMS = sorted(source.stem for source in (ROOT / "test/unit").glob("*_test.c"
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(build, name, tmp_path, size):
+    if name.startswith("rdma_") and "PLX_CONFIG_RDMA 1" not in (build / "config.h").read_text():
+        pytest.skip("built without RDMA")
     done = subprocess.run(
         [*DIE_WITH_PARENT, build / "test/unit" / name],
         cwd=tmp_path,

@@ -339,21 +339,11 @@ static void receive_capsule(struct tcp_request *request, uint16_t status, const 
 	plx_pdu_receive_into(&tcp->stream, &request->data, request->buffer != NULL, 0);
 }
 
-/* Linux gives Dataset Management, and nvme-cli other commands, more room than they need. */
-static bool may_have_longer_sgl(const struct plx_nvmf_request *nvmf)
-{
-	uint8_t opcode = nvmf->sqe.opcode;
-
-	return !nvmf->queue->is_io || (opcode != PLX_NVME_IO_READ && opcode != PLX_NVME_IO_WRITE &&
-				       opcode != PLX_NVME_IO_COMPARE);
-}
-
 static uint16_t check_sgl(const struct plx_nvmf_request *nvmf, uint32_t capsule_bytes)
 {
 	const struct plx_nvme_sgl *sgl = &nvmf->sqe.sgl;
 
-	if (plx_unlikely(sgl->length != nvmf->length) &&
-	    (sgl->length < nvmf->length || !may_have_longer_sgl(nvmf)))
+	if (!plx_nvmf_request_fits_sgl(nvmf, sgl->length))
 		return PLX_NVME_INVALID_SGL_LENGTH;
 	if (sgl->type == PLX_NVME_SGL_TRANSPORT && !capsule_bytes)
 		return 0;

@@ -1,0 +1,139 @@
+/* Adapters. An unused one is kept until its device goes, so that memory is registered once. */
+#include "rdma.h"
+
+#include <stdlib.h>
+
+static struct plx_list adapters = PLX_LIST_INIT(adapters);
+
+static void destroy(struct rdma_adapter *adapter)
+{
+	plx_list_for_each_safe(struct rdma_group, group, &adapter->groups, link)
+		nvmf_rdma_group_destroy(group);
+	plx_list_remove(&adapter->link);
+	plx_rdma_domain_close(&adapter->domain);
+	free(adapter);
+}
+
+static void device_removed(struct plx_rdma_domain *domain)
+{
+	struct rdma_adapter *adapter = plx_container_of(domain, struct rdma_adapter, domain);
+
+	if (!adapter->references)
+		destroy(adapter);
+}
+
+int nvmf_rdma_adapter_get(struct rdma_cm_id *id, const struct plx_nvmf_transport_options *options,
+			  struct rdma_adapter **found, struct plx_error *error)
+{
+	plx_list_for_each(struct rdma_adapter, each, &adapters, link) {
+		if (plx_rdma_domain_serves(&each->domain, id)) {
+			each->references++;
+			*found = each;
+			return 0;
+		}
+	}
+	struct rdma_adapter *adapter = malloc(sizeof(*adapter));
+	if (!adapter)
+		return plx_fail_no_memory(error);
+	*adapter = (struct rdma_adapter){ { device_removed }, options, .references = 1 };
+	int code = plx_rdma_domain_open(&adapter->domain, id, error);
+	if (code) {
+		free(adapter);
+		return code;
+	}
+	plx_list_init(&adapter->groups);
+	plx_list_append(&adapters, &adapter->link);
+	*found = adapter;
+	return 0;
+}
+
+void nvmf_rdma_adapter_put(struct rdma_adapter *adapter)
+{
+	if (!--adapter->references && !plx_rdma_domain_may_idle(&adapter->domain))
+		destroy(adapter);
+}
+
+static bool has_group(struct rdma_adapter *adapter, const struct plx_reactor *reactor)
+{
+	plx_list_for_each(struct rdma_group, group, &adapter->groups, link) {
+		if (group->cq.reactor == reactor)
+			return true;
+	}
+	return false;
+}
+
+int nvmf_rdma_adapter_prepare(struct rdma_adapter *adapter, struct plx_error *error)
+{
+	struct rdma_group *group;
+	int code = 0;
+
+	for (unsigned i = 0; i < plx_reactor_count() && !code; i++) {
+		if (!has_group(adapter, plx_reactor_at(i)))
+			code = nvmf_rdma_group_create(adapter, plx_reactor_at(i), &group, error);
+	}
+	return code;
+}
+
+void nvmf_rdma_adapters_free(struct plx_nvmf_transport *transport)
+{
+	plx_list_for_each_safe(struct rdma_adapter, adapter, &adapters, link)
+		destroy(adapter);
+}
+
+/* ---- Statistics ---- */
+
+struct sum {
+	struct rdma_adapter *adapter;
+	struct rdma_tally tally;
+	uint64_t polls, busy_polls;
+};
+
+static void add_group(struct sum *sum, const struct rdma_group *group)
+{
+	sum->polls += group->cq.poller.run_count;
+	sum->busy_polls += group->cq.poller.busy_count;
+	sum->tally.completions += group->tally.completions;
+	sum->tally.requests += group->tally.requests;
+	sum->tally.sends += group->tally.sends;
+	sum->tally.send_calls += group->tally.send_calls;
+	sum->tally.receive_calls += group->tally.receive_calls + group->shared.post_calls;
+	for (unsigned i = 0; i < RDMA_QUEUE_BUCKETS; i++) {
+		for (const struct rdma_queue *rdma = group->buckets[i]; rdma;
+		     rdma = rdma->next_in_bucket)
+			sum->tally.receive_calls += rdma->own.post_calls;
+	}
+}
+
+static void add_groups(void *arg)
+{
+	struct sum *sum = arg;
+
+	plx_list_for_each(struct rdma_group, group, &sum->adapter->groups, link) {
+		if (group->cq.reactor == plx_reactor_current())
+			add_group(sum, group);
+	}
+}
+
+static json_t *describe_adapter(struct rdma_adapter *adapter, struct plx_reactor *reactor)
+{
+	struct sum sum = { adapter };
+
+	plx_reactor_call(reactor, add_groups, &sum);
+	return json_pack(
+		"{ss so so so so so so so}", "name", adapter->domain.device->name, "polls",
+		plx_json_u64(sum.polls), "idle_polls", plx_json_u64(sum.polls - sum.busy_polls),
+		"completions", plx_json_u64(sum.tally.completions), "requests",
+		plx_json_u64(sum.tally.requests), "total_send_wrs", plx_json_u64(sum.tally.sends),
+		"send_doorbell_updates", plx_json_u64(sum.tally.send_calls),
+		"recv_doorbell_updates", plx_json_u64(sum.tally.receive_calls));
+}
+
+json_t *nvmf_rdma_describe_reactor(const struct plx_nvmf_transport *transport,
+				   struct plx_reactor *reactor)
+{
+	json_t *devices = json_array();
+
+	plx_list_for_each(struct rdma_adapter, adapter, &adapters, link)
+		json_array_append_new(devices, describe_adapter(adapter, reactor));
+	return json_pack("{so}", "devices", devices);
+}

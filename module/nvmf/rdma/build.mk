@@ -1,0 +1,1 @@
+module/nvmf/rdma.uses := rdma

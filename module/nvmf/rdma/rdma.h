@@ -1,0 +1,120 @@
+/*
+ * The NVMe/RDMA transport: one connection is one queue.
+ *
+ * An adapter is a device as the target uses it. A group is one reactor's share of an adapter: a
+ * completion queue, a shared receive queue and the key of that reactor's data buffers.
+ */
+#pragma once
+
+#include "wire.h"
+
+#include <pollux/iobuf.h>
+#include <pollux/rdma.h>
+
+enum { RDMA_QUEUE_BUCKETS = 256 };
+
+struct rdma_adapter {
+	struct plx_rdma_domain domain;
+	const struct plx_nvmf_transport_options *options;
+	struct plx_list link, groups;
+	unsigned references;
+};
+
+struct rdma_tally {
+	uint64_t completions, requests, sends, send_calls, receive_calls;
+};
+
+struct rdma_group {
+	/* On the reactor. */
+	struct plx_rdma_cq cq;
+	struct plx_rdma_receiver shared; /* its `count` is 0 if each queue has its own */
+	uint32_t data_key;
+	struct rdma_request *spares;
+	unsigned spare_count;
+	struct rdma_tally tally;
+	struct rdma_queue *buckets[RDMA_QUEUE_BUCKETS]; /* by the number of the queue pair */
+
+	/* In control tasks. */
+	struct rdma_adapter *adapter;
+	struct ibv_mr *data_mr;
+	uint32_t queue_count, promised_completions;
+	struct plx_list link;
+};
+
+struct rdma_queue {
+	struct plx_nvmf_queue queue;
+	struct plx_rdma_connection connection;
+	struct rdma_group *group;
+	struct rdma_queue *next_in_bucket;
+	uint32_t number; /* of the queue pair */
+	uint32_t depth;	 /* the commands that the host said it might have outstanding */
+	uint32_t unanswered, request_count;
+	uint32_t read_room; /* the RDMA reads that may yet be posted */
+	bool can_invalidate, is_paused, is_closed;
+	struct plx_iobuf_user buffers;
+	/* A request is on one of these, or with the core. `posted` is in order of position. */
+	struct plx_list awaiting_buffer, to_fetch, awaiting_resume, to_answer, posted;
+	struct plx_flush flush;
+	/* Only if the device cannot send inline: a response for each entry of the send queue. */
+	struct ibv_mr *responses;
+	uint32_t response_mask;
+	struct plx_rdma_receiver own;
+
+	/* In control tasks. */
+	union plx_sock_address local, peer;
+	uint32_t promised_completions;
+	struct plx_task hang_up;
+	bool has_hung_up;
+};
+
+static inline struct rdma_queue *rdma_queue_of(const struct plx_nvmf_queue *queue)
+{
+	return plx_container_of(queue, struct rdma_queue, queue);
+}
+
+static inline struct rdma_queue **rdma_bucket(struct rdma_group *group, uint32_t number)
+{
+	return &group->buckets[number % RDMA_QUEUE_BUCKETS];
+}
+
+/* listener.c */
+int nvmf_rdma_listen(struct plx_nvmf_port *port, struct plx_error *error);
+void nvmf_rdma_unlisten(struct plx_nvmf_port *port);
+
+/* adapter.c, in a control task; none of these yields. */
+int nvmf_rdma_adapter_get(struct rdma_cm_id *id, const struct plx_nvmf_transport_options *options,
+			  struct rdma_adapter **adapter, struct plx_error *error);
+void nvmf_rdma_adapter_put(struct rdma_adapter *adapter);
+/* Gives every reactor a group now, so that a lack of memory is reported to the user. */
+int nvmf_rdma_adapter_prepare(struct rdma_adapter *adapter, struct plx_error *error);
+void nvmf_rdma_adapters_free(struct plx_nvmf_transport *transport);
+json_t *nvmf_rdma_describe_reactor(const struct plx_nvmf_transport *transport,
+				   struct plx_reactor *reactor);
+
+/* group.c, likewise. */
+int nvmf_rdma_group_create(struct rdma_adapter *adapter, struct plx_reactor *reactor,
+			   struct rdma_group **group, struct plx_error *error);
+void nvmf_rdma_group_destroy(struct rdma_group *group);
+/* Gives a queue its group, a receiver and room for its completions, from its `shape`. */
+int nvmf_rdma_group_join(struct rdma_adapter *adapter, struct rdma_queue *rdma,
+			 struct plx_error *error);
+void nvmf_rdma_group_leave(struct rdma_queue *rdma);
+
+/* queue.c */
+void nvmf_rdma_accept(struct plx_nvmf_port *port, const struct rdma_cm_event *request);
+/* On the reactor: logs why, and closes it. */
+void nvmf_rdma_fail(struct rdma_queue *rdma, const char *format, ...) PLX_PRINTF(2, 3);
+
+/* request.c, on the reactor. */
+void nvmf_rdma_handle(struct plx_rdma_cq *cq, const struct ibv_wc *completions, unsigned count);
+void nvmf_rdma_complete(struct plx_nvmf_request *nvmf, uint16_t status);
+bool nvmf_rdma_abort(struct plx_nvmf_queue *queue, uint16_t cid);
+void nvmf_rdma_pause(struct plx_nvmf_queue *queue);
+void nvmf_rdma_resume(struct plx_nvmf_queue *queue);
+/* Drops the requests for which the device holds nothing. */
+void nvmf_rdma_drop_unposted(struct rdma_queue *rdma);
+/* Drops the rest, once the queue pair has gone. */
+void nvmf_rdma_drop_posted(struct rdma_queue *rdma);
+
+/* send.c, on the reactor. */
+void nvmf_rdma_send(struct plx_flush *flush);

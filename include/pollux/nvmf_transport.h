@@ -33,6 +33,7 @@ struct plx_nvmf_transport_options {
 	uint32_t ack_timeout_ms;   /* 0: the system's default */
 	uint32_t keep_alive_step_ms, min_keep_alive_ms;
 	uint16_t masked_oncs;
+	bool masks_fused;
 	struct {
 		bool c2h_success;
 		uint32_t sock_priority;
@@ -85,6 +86,7 @@ struct plx_nvmf_queue {
 
 	/* The core's own, on the reactor. */
 	uint8_t state;
+	uint8_t fuse_awaited; /* a fused flag, if the last command was a first half */
 	bool reports_sent;
 	bool is_paused;
 	uint16_t sq_head, masked_oncs;
@@ -95,6 +97,7 @@ struct plx_nvmf_queue {
 	struct plx_nvmf_tally tally;
 	struct plx_timer deadline;
 	uint64_t deadline_us;
+	struct nvmf_pair *pairs; /* fused, newest first */
 	struct plx_meter meter;
 
 	/* The core's own, in control tasks. */
@@ -119,7 +122,7 @@ struct plx_nvmf_request {
 	uint16_t status;
 	uint64_t result;
 	const struct nvmf_command *command;
-	struct nvmf_lane *lane;
+	_Atomic uint32_t *pending_count;
 	uint32_t namespace_serial, cursor;
 	struct {
 		uint64_t arrived, buffered, executed, completed; /* see plx_stamp_after() */
@@ -211,7 +214,9 @@ void plx_nvmf_queue_close(struct plx_nvmf_queue *queue);
  * Checks and sizes the command; call it once for each, in order of arrival. Returns 0, or the
  * status to answer with. The data pointer is the transport's to check, against `length`; Linux
  * describes a whole page for Dataset Management, which is more.
- * A prepared request holds nothing: it may wait for any time, or simply be dropped.
+ * A prepared request holds nothing, and may wait for any time. But it may be half of a fused pair,
+ * which stays pending until the other half is executed: so execute each command without waiting for
+ * others to end, and drop one only in `abort` or `disconnect`, or after plx_nvmf_request_fail().
  */
 uint16_t plx_nvmf_request_prepare(struct plx_nvmf_request *request);
 

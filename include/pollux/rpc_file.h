@@ -17,9 +17,12 @@ int plx_file_replace_json(const char *path, json_t *root, const char *field,
 			  struct plx_error *error);
 
 /*
- * Yields. Fails with -ENOENT if there is no such file. It succeeds with `*root` NULL for what is no
- * regular file, is larger than `max_bytes` or is not JSON.
+ * Yields. Fails with -ENOENT if there is no such file. It succeeds with `*data`, a block to free(),
+ * NULL for what is no regular file or is larger than `max_bytes`.
  */
+int plx_file_read(const char *path, size_t max_bytes, char **data, size_t *bytes, const char *field,
+		  struct plx_error *error);
+/* The same for JSON. `*root` is also NULL for what is not JSON. */
 int plx_file_read_json(const char *path, size_t max_bytes, json_t **root, const char *field,
 		       struct plx_error *error);
 

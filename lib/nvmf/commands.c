@@ -1,9 +1,15 @@
 /* The opcode tables, from which Identify and the effects log also learn what is supported. */
 #include "pci.h"
+#include "sharing.h"
 
 #define IN_TASK(handler) .execute = nvmf_execute_in_task, .control = (handler)
-#define BLOCKS(type) .execute = nvmf_blocks_execute, .moves_blocks = true, .io_type = (type)
+#define BLOCKS(type)                                                                          \
+	.prepare = nvmf_blocks_prepare, .execute = nvmf_blocks_execute, .moves_blocks = true, \
+	.io_type = (type)
 #define FOR_PCI IN_TASK(nvmf_pci_command), .not_for = NVMF_FOR_FABRICS
+#define RESERVATION(handler)                                                        \
+	nvmf_reservation_prepare, IN_TASK(handler), .needs = NVMF_ACCESS_REACHABLE, \
+						    .oncs = PLX_NVME_ONCS_RESERVATIONS
 #define CHANGES_BLOCKS .needs = NVMF_ACCESS_WRITE, .effects = PLX_NVME_EFFECT_CHANGES_BLOCKS
 
 static uint16_t keep_alive(struct plx_nvmf_request *request)
@@ -20,13 +26,20 @@ const struct nvmf_command nvmf_io_commands[256] = {
 		BLOCKS(PLX_IO_COMPARE), .needs = NVMF_ACCESS_READ, .oncs = PLX_NVME_ONCS_COMPARE },
 	[PLX_NVME_IO_FLUSH] = {
 		nvmf_flush_prepare, nvmf_flush_execute,
-		.io_type = PLX_IO_FLUSH, .needs = NVMF_ACCESS_VISIBLE },
+		.io_type = PLX_IO_FLUSH, .needs = NVMF_ACCESS_FLUSH },
 	[PLX_NVME_IO_WRITE_ZEROES] = {
 		nvmf_write_zeroes_prepare, nvmf_blocks_execute,
 		.io_type = PLX_IO_WRITE_ZEROES, CHANGES_BLOCKS, .oncs = PLX_NVME_ONCS_WRITE_ZEROES },
 	[PLX_NVME_IO_DSM] = {
 		nvmf_dsm_prepare, nvmf_dsm_execute,
 		.io_type = PLX_IO_UNMAP, CHANGES_BLOCKS, .oncs = PLX_NVME_ONCS_DSM },
+	[PLX_NVME_IO_COPY] = {
+		nvmf_copy_prepare, nvmf_copy_execute,
+		.io_type = PLX_IO_WRITE, CHANGES_BLOCKS, .oncs = PLX_NVME_ONCS_COPY },
+	[PLX_NVME_IO_RESERVATION_REGISTER] = { RESERVATION(nvmf_reservation_change) },
+	[PLX_NVME_IO_RESERVATION_ACQUIRE] = { RESERVATION(nvmf_reservation_change) },
+	[PLX_NVME_IO_RESERVATION_RELEASE] = { RESERVATION(nvmf_reservation_change) },
+	[PLX_NVME_IO_RESERVATION_REPORT] = { RESERVATION(nvmf_reservation_report) },
 };
 
 const struct nvmf_command nvmf_admin_commands[256] = {
@@ -88,8 +101,6 @@ static uint16_t check_command(struct plx_nvmf_request *request)
 {
 	const struct plx_nvmf_queue *queue = request->queue;
 
-	if (request->sqe.flags & PLX_NVME_SQE_FUSE_MASK)
-		return NVMF_BAD_FIELD;
 	if (request->sqe.opcode == PLX_NVME_OPCODE_FABRICS)
 		return choose_fabrics_command(request);
 	if (queue->state != NVMF_QUEUE_CONNECTED)
@@ -102,8 +113,11 @@ static uint16_t check_command(struct plx_nvmf_request *request)
 uint16_t nvmf_prepare_other(struct plx_nvmf_request *request)
 {
 	const struct plx_nvme_sqe *sqe = &request->sqe;
-	uint16_t status = check_command(request);
+	bool is_about_pair = (sqe->flags | request->queue->fuse_awaited) & PLX_NVME_SQE_FUSE_MASK;
+	uint16_t status = is_about_pair ? nvmf_fused_arrive(request) : PLX_NVME_SUCCESS;
 
+	if (!status)
+		status = check_command(request);
 	request->length = 0;
 	request->io.flags = 0;
 	if (!status && request->command->prepare)

@@ -1,5 +1,5 @@
 /* A controller: one host's association with a subsystem, through one port. */
-#include "controller.h"
+#include "sharing.h"
 
 struct id_text {
 	char text[8];
@@ -68,6 +68,7 @@ void nvmf_controller_put(struct nvmf_controller *controller)
 		return;
 	plx_names_remove(&subsystem->controllers_by_id, id_text(controller->cntlid).text);
 	plx_list_remove(&controller->link);
+	free(controller->notices);
 	free(controller);
 	nvmf_subsystem_put(subsystem);
 }
@@ -105,12 +106,22 @@ struct nvmf_namespace *nvmf_controller_namespace(const struct nvmf_controller *c
 static uint8_t compute_access(const struct nvmf_controller *controller,
 			      const struct nvmf_namespace *ns)
 {
-	uint8_t access = NVMF_ACCESS_VISIBLE | NVMF_ACCESS_READ;
+	uint8_t access =
+		NVMF_ACCESS_VISIBLE | NVMF_ACCESS_REACHABLE | NVMF_ACCESS_READ | NVMF_ACCESS_FLUSH;
 
+	if (!nvmf_mask_shows(ns, controller->hostnqn))
+		return 0;
+	if (!nvmf_ana_is_reachable(controller, ns))
+		return NVMF_ACCESS_VISIBLE;
 	if (!plx_bdev_info(ns->bdev)->is_read_only)
 		access |= NVMF_ACCESS_WRITE;
 	if (!controller->features.write_cache)
 		access |= NVMF_ACCESS_WRITE_THROUGH;
+	if (ns->reservations) {
+		struct plx_uuid host = nvmf_reservation_host(controller);
+
+		access &= ~nvmf_reservation_forbids(&ns->reservations->state, &host);
+	}
 	return access;
 }
 

@@ -24,6 +24,8 @@ enum nvmf_access {
 	NVMF_ACCESS_VISIBLE = 1 << 1,
 	NVMF_ACCESS_READ = 1 << 2,
 	NVMF_ACCESS_WRITE = 1 << 3,
+	NVMF_ACCESS_FLUSH = 1 << 4,
+	NVMF_ACCESS_REACHABLE = 1 << 5, /* its ANA group is not inaccessible by this path */
 };
 
 enum nvmf_queue_state { NVMF_QUEUE_NEW, NVMF_QUEUE_CONNECTED, NVMF_QUEUE_CLOSED };
@@ -33,6 +35,8 @@ enum nvmf_event {
 	NVMF_EVENT_DISCOVERY_CHANGED,
 	NVMF_EVENT_NO_SUCH_DOORBELL,
 	NVMF_EVENT_BAD_DOORBELL_VALUE,
+	NVMF_EVENT_ANA_CHANGED,
+	NVMF_EVENT_RESERVATION,
 	NVMF_EVENT_COUNT,
 };
 
@@ -64,7 +68,8 @@ struct nvmf_controller {
 
 	struct plx_nvmf_request *async_requests[NVMF_MAX_ASYNC_REQUESTS];
 	bool event_is_pending[NVMF_EVENT_COUNT], event_is_masked[NVMF_EVENT_COUNT];
-	bool *namespace_has_changed; /* by NSID - 1 */
+	bool *namespace_has_changed;  /* by NSID - 1 */
+	struct nvmf_notices *notices; /* of reservations; or NULL */
 	struct plx_nvmf_tally retired;
 
 	/* Reactors use these. */
@@ -84,6 +89,7 @@ enum nvmf_audience {
 	NVMF_FOR_FABRICS_IO = 1 << 0,
 	NVMF_FOR_DISCOVERY = 1 << 1,
 	NVMF_FOR_PCI = 1 << 2,
+	NVMF_FOR_ANA = 1 << 3, /* any whose subsystem reports it */
 	NVMF_FOR_IO = NVMF_FOR_FABRICS_IO | NVMF_FOR_PCI,
 	NVMF_FOR_FABRICS = NVMF_FOR_FABRICS_IO | NVMF_FOR_DISCOVERY,
 	NVMF_FOR_ALL = NVMF_FOR_IO | NVMF_FOR_DISCOVERY,
@@ -92,6 +98,8 @@ enum nvmf_audience {
 static inline bool nvmf_controller_is_in(const struct nvmf_controller *controller,
 					 enum nvmf_audience audience)
 {
+	if (audience & NVMF_FOR_ANA && controller->subsystem->options.reports_ana)
+		return true;
 	if (controller->port->base.transport->ops->pci)
 		return audience & NVMF_FOR_PCI;
 	return audience &
@@ -142,6 +150,7 @@ void nvmf_pad_text(char *field, size_t bytes, const char *text);
 
 /* ---- io.c: on the reactor ---- */
 
+uint16_t nvmf_blocks_prepare(struct plx_nvmf_request *request);
 uint16_t nvmf_blocks_execute(struct plx_nvmf_request *request);
 uint16_t nvmf_write_zeroes_prepare(struct plx_nvmf_request *request);
 uint16_t nvmf_flush_prepare(struct plx_nvmf_request *request);
@@ -190,6 +199,11 @@ void nvmf_controller_update_access(struct nvmf_controller *controller, uint32_t 
 void nvmf_controller_update_all_access(struct nvmf_controller *controller);
 /* Rounds the timeout up as the transport's options say; 0 turns it off. */
 void nvmf_controller_set_keep_alive(struct nvmf_controller *controller, uint32_t timeout_ms);
+
+/* ---- namespace.c ---- */
+
+/* Has the controller look at it again, and tells its host. False if it neither saw nor sees it. */
+bool nvmf_namespace_tell(const struct nvmf_namespace *ns, struct nvmf_controller *controller);
 
 /* ---- registers.c ---- */
 

@@ -1,5 +1,5 @@
 /* The discovery log: an entry for each listener of each subsystem that allows the host. */
-#include "controller.h"
+#include "sharing.h"
 
 void nvmf_discovery_changed(void)
 {
@@ -60,7 +60,9 @@ void nvmf_discovery_log(struct nvmf_controller *controller, struct nvmf_log_wind
 		    !nvmf_subsystem_allows_host(subsystem, controller->hostnqn))
 			continue;
 		plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link) {
-			if (listener->port->base.transport->ops->pci)
+			if (listener->port->base.transport->ops->pci ||
+			    !nvmf_discovery_filter_passes(listener->port, controller->port,
+							  &reached))
 				continue;
 
 			uint64_t at = sizeof(header) + header.entry_count++ * sizeof(entry);
@@ -71,5 +73,6 @@ void nvmf_discovery_log(struct nvmf_controller *controller, struct nvmf_log_wind
 			nvmf_log_write(window, at, &entry, sizeof(entry));
 		}
 	}
+	nvmf_referrals_log(window, &header.entry_count);
 	nvmf_log_write(window, 0, &header, sizeof(header));
 }

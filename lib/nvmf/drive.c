@@ -116,7 +116,8 @@ int plx_nvmf_drive_add_namespace(struct plx_nvmf_drive *drive, const char *bdev_
 {
 	struct nvmf_namespace_ids ids = { nsid };
 
-	if (!nvmf_namespace_add(drive->subsystem, bdev_name, &ids, error))
+	if (!nvmf_namespace_add(drive->subsystem, bdev_name, &ids,
+				&(struct nvmf_namespace_options){ 0 }, error))
 		return 0;
 	return error->code == PLX_RPC_INVALID_PARAMS ? -EINVAL : error->code;
 }

@@ -2,9 +2,10 @@
 #include "controller.h"
 
 static const struct event {
-	uint32_t enable_bit; /* 0 for an error, which is always reported */
+	uint32_t enable_bit; /* only a notice has one; any other event is always reported */
 	uint8_t notice, log;
 	enum nvmf_audience audience;
+	enum plx_nvme_event_type type; /* unless it is a notice */
 } events[NVMF_EVENT_COUNT] = {
 	[NVMF_EVENT_NO_SUCH_DOORBELL] = { 0, PLX_NVME_ERROR_NO_SUCH_DOORBELL, PLX_NVME_LOG_ERROR,
 					  NVMF_FOR_PCI },
@@ -12,6 +13,10 @@ static const struct event {
 					    PLX_NVME_LOG_ERROR, NVMF_FOR_PCI },
 	[NVMF_EVENT_NS_CHANGED] = { PLX_NVME_EVENTS_NS_CHANGED, PLX_NVME_NOTICE_NS_CHANGED,
 				    PLX_NVME_LOG_CHANGED_NS, NVMF_FOR_IO },
+	[NVMF_EVENT_ANA_CHANGED] = { PLX_NVME_EVENTS_ANA_CHANGED, PLX_NVME_NOTICE_ANA_CHANGED,
+				     PLX_NVME_LOG_ANA, NVMF_FOR_ANA },
+	[NVMF_EVENT_RESERVATION] = { 0, 0, PLX_NVME_LOG_RESERVATION, NVMF_FOR_IO,
+				     PLX_NVME_EVENT_IO_SPECIFIC },
 	[NVMF_EVENT_DISCOVERY_CHANGED] = { PLX_NVME_EVENTS_DISCOVERY_CHANGED,
 					   PLX_NVME_NOTICE_DISCOVERY_CHANGED,
 					   PLX_NVME_LOG_DISCOVERY, NVMF_FOR_DISCOVERY },
@@ -56,7 +61,7 @@ static void report_pending_events(struct nvmf_controller *controller)
 		controller->event_is_masked[i] = true;
 		end_request(slot, PLX_NVME_SUCCESS,
 			    PLX_NVME_EVENT(events[i].enable_bit ? PLX_NVME_EVENT_NOTICE
-								: PLX_NVME_EVENT_ERROR,
+								: events[i].type,
 					   events[i].notice, events[i].log));
 	}
 }
@@ -88,6 +93,8 @@ void nvmf_events_reset(struct nvmf_controller *controller)
 		end_request(slot, PLX_NVME_ABORTED_SQ_DELETION, 0);
 	for (size_t i = 0; i < NVMF_EVENT_COUNT; i++)
 		nvmf_event_clear(controller, events[i].log);
+	free(controller->notices);
+	controller->notices = NULL;
 }
 
 uint16_t nvmf_async_event(struct nvmf_controller *controller, struct plx_nvmf_request *request)

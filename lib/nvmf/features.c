@@ -1,5 +1,6 @@
 /* Get Features and Set Features. None can be saved, so a saved value is the default. */
 #include "pci.h"
+#include "sharing.h"
 
 #define ARBITRATION_NO_BURST_LIMIT 7
 #define HOST_ID_IS_EXTENDED 1
@@ -167,11 +168,28 @@ static uint16_t interrupts(const struct access *access)
 		->feature(access->request, access->is_set, access->is_default);
 }
 
+static uint16_t reservation_mask(const struct access *access)
+{
+	if (access->is_set)
+		return nvmf_notice_mask_set(access->controller, access->request);
+	return access->is_default ? PLX_NVME_SUCCESS
+				  : nvmf_notice_mask_get(access->controller, access->request);
+}
+
+static uint16_t reservation_persistence(const struct access *access)
+{
+	if (access->is_set)
+		return nvmf_persistence_set(access->controller, access->request);
+	return access->is_default ? PLX_NVME_SUCCESS
+				  : nvmf_persistence_get(access->controller, access->request);
+}
+
 static const struct feature {
 	uint16_t (*access)(const struct access *access);
 	enum nvmf_audience audience;
 	uint16_t data_bytes;
 	bool is_fixed; /* on a fabric */
+	bool is_per_namespace;
 } features[256] = {
 	[PLX_NVME_FEATURE_ARBITRATION] = { arbitration, NVMF_FOR_IO },
 	[PLX_NVME_FEATURE_POWER_MANAGEMENT] = { power_management, NVMF_FOR_IO },
@@ -188,6 +206,10 @@ static const struct feature {
 					     sizeof(struct plx_nvme_host_behavior) },
 	[PLX_NVME_FEATURE_COMMAND_SET_PROFILE] = { command_set_profile, NVMF_FOR_IO },
 	[PLX_NVME_FEATURE_HOST_ID] = { host_id, NVMF_FOR_IO, sizeof(struct plx_uuid), true },
+	[PLX_NVME_FEATURE_RESERVATION_MASK] = { reservation_mask, NVMF_FOR_IO,
+						.is_per_namespace = true },
+	[PLX_NVME_FEATURE_RESERVATION_PERSISTENCE] = { reservation_persistence, NVMF_FOR_IO,
+						       .is_per_namespace = true },
 };
 
 uint32_t nvmf_feature_effects(const struct nvmf_controller *controller, uint8_t id)
@@ -234,6 +256,8 @@ uint16_t nvmf_features_get(struct nvmf_controller *controller, struct plx_nvmf_r
 		bool is_fixed = feature_of(request)->is_fixed && !nvmf_pci_ops(controller);
 
 		request->result = is_fixed ? 0 : PLX_NVME_FEATURE_IS_CHANGEABLE;
+		if (feature_of(request)->is_per_namespace)
+			request->result |= PLX_NVME_FEATURE_IS_PER_NAMESPACE;
 		return PLX_NVME_SUCCESS;
 	}
 	return feature_of(request)->access(&(struct access){

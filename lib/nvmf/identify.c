@@ -1,5 +1,6 @@
 /* The Identify command. */
 #include "pci.h"
+#include "sharing.h"
 
 #define MAX_ABORTS 4
 
@@ -49,6 +50,9 @@ static void describe_io_controller(const struct nvmf_controller *controller,
 	id->nn = controller->subsystem->options.max_namespaces;
 	id->oncs = optional_commands(controller);
 	id->vwc = PLX_NVME_VWC_PRESENT | PLX_NVME_VWC_FLUSH_ALL;
+	id->fuses = nvmf_fused_is_supported(controller) ? PLX_NVME_FUSES_COMPARE_AND_WRITE : 0;
+	id->ocfs = id->oncs & PLX_NVME_ONCS_COPY ? PLX_NVME_OCFS_FORMAT_0 : 0;
+	nvmf_ana_identify(controller->subsystem, id);
 	memcpy(id->crdt, nvmf_target.crdt, sizeof(id->crdt));
 }
 
@@ -149,15 +153,25 @@ static uint8_t namespace_attributes(const struct nvmf_namespace *ns)
 	return plx_bdev_info(ns->bdev)->is_read_only ? PLX_NVME_NSATTR_WRITE_PROTECTED : 0;
 }
 
+static uint32_t reported_ana_group(const struct nvmf_namespace *ns)
+{
+	return ns->subsystem->options.reports_ana ? ns->ana_group : 0;
+}
+
 static void identify_namespace(const struct query *query, union identify_data *data)
 {
 	const struct nvmf_namespace *ns = query->ns;
 	const struct plx_bdev_info *info = plx_bdev_info(ns->bdev);
 	struct plx_nvme_id_ns *id = &data->ns;
 
-	id->nsze = id->ncap = id->nuse = ns->num_blocks;
-	id->nvmcap[0] = id->nsze << ns->block_shift;
-	id->nvmcap[1] = id->nsze >> (64 - ns->block_shift);
+	id->nsze = id->ncap = ns->num_blocks;
+	id->nuse = nvmf_ana_is_reachable(query->controller, ns) ? id->nsze : 0;
+	id->nvmcap[0] = id->nuse << ns->block_shift;
+	id->nvmcap[1] = id->nuse >> (64 - ns->block_shift);
+	id->anagrpid = reported_ana_group(ns);
+	id->rescap = nvmf_reservation_capabilities(query->controller, ns);
+	if (optional_commands(query->controller) & PLX_NVME_ONCS_COPY)
+		nvmf_copy_identify(ns, id);
 	id->lbaf[0].block_shift = ns->block_shift;
 	id->nmic = PLX_NVME_NMIC_SHARED;
 	id->nsattr = namespace_attributes(ns);
@@ -177,6 +191,8 @@ static void identify_namespace_independent(const struct query *query, union iden
 {
 	data->ns_independent.nmic = PLX_NVME_NMIC_SHARED;
 	data->ns_independent.nsattr = namespace_attributes(query->ns);
+	data->ns_independent.rescap = nvmf_reservation_capabilities(query->controller, query->ns);
+	data->ns_independent.anagrpid = reported_ana_group(query->ns);
 	data->ns_independent.nstat = PLX_NVME_NSTAT_READY;
 }
 

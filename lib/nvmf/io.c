@@ -4,82 +4,34 @@
  * A prepared request remembers only its namespace's serial number. So it can wait for its data for
  * any time without holding up a removal, and is admitted a second time when it executes.
  */
+#include "io.h"
 #include "account.h"
 
 #include <pollux/metrics_probe.h>
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define COLD static __attribute__((cold, noinline))
 
 _Static_assert(sizeof(struct plx_nvmf_request) <= 448, "a request should stay small");
 
 /* ---- Admission ---- */
 
-ALWAYS_INLINE uint8_t access_of(const struct plx_nvmf_queue *queue, uint32_t nsid)
-{
-	if (plx_unlikely(nsid - 1 >= queue->namespace_count))
-		return 0;
-	/* Pairs with nvmf_controller_update_access(): the slot was filled before the mask was set.
-	 */
-	return atomic_load_explicit(&queue->access[nsid - 1], memory_order_acquire);
-}
-
-COLD uint16_t why_denied(uint8_t access)
+uint16_t nvmf_why_denied(uint8_t access)
 {
 	if (!(access & NVMF_ACCESS_VISIBLE))
 		return NVMF_BAD_NAMESPACE;
+	if (!(access & NVMF_ACCESS_REACHABLE))
+		return PLX_NVME_ANA_INACCESSIBLE;
+	/* Even a read-only disk may be flushed, so only a reservation takes that away. */
+	if (!(access & NVMF_ACCESS_FLUSH))
+		return PLX_NVME_RESERVATION_CONFLICT | PLX_NVME_DNR;
 	return PLX_NVME_NS_WRITE_PROTECTED | PLX_NVME_DNR;
 }
 
-/* The first admission. Gives the namespace, or a status. */
-ALWAYS_INLINE uint16_t admit(struct plx_nvmf_request *request, const struct nvmf_namespace **found)
-{
-	const struct plx_nvmf_queue *queue = request->queue;
-	const struct nvmf_command *command = request->command;
-	uint32_t nsid = request->sqe.nsid;
-	uint8_t access = access_of(queue, nsid);
-
-	if (plx_unlikely(!(access & command->needs)))
-		return why_denied(access);
-	*found = queue->namespaces[nsid - 1];
-	request->namespace_serial = (*found)->serial;
-	request->io.type = command->io_type;
-	request->io.flags =
-		command->io_type == PLX_IO_READ ? 0 : access & NVMF_ACCESS_WRITE_THROUGH;
-	return PLX_NVME_SUCCESS;
-}
-
-/* The second. NULL if the namespace has gone, or the command is no longer allowed. */
-ALWAYS_INLINE struct nvmf_namespace *readmit(const struct plx_nvmf_request *request)
-{
-	const struct plx_nvmf_queue *queue = request->queue;
-	uint32_t index = request->sqe.nsid - 1;
-	uint8_t access = atomic_load_explicit(&queue->access[index], memory_order_acquire);
-
-	if (plx_unlikely(!(access & request->command->needs)))
-		return NULL;
-	struct nvmf_namespace *ns = queue->namespaces[index];
-	return plx_likely(ns->serial == request->namespace_serial) ? ns : NULL;
-}
-
-COLD uint16_t why_not_readmitted(const struct plx_nvmf_request *request)
+uint16_t nvmf_why_not_readmitted(const struct plx_nvmf_request *request)
 {
 	uint8_t access = access_of(request->queue, request->sqe.nsid);
 
-	return access & request->command->needs ? NVMF_BAD_NAMESPACE : why_denied(access);
-}
-
-ALWAYS_INLINE struct nvmf_lane *lane_of(struct nvmf_namespace *ns)
-{
-	return &ns->lanes[plx_reactor_current_index()];
-}
-
-ALWAYS_INLINE bool is_in_range(const struct nvmf_namespace *ns, uint64_t first, uint64_t count)
-{
-	uint64_t end;
-
-	return !__builtin_add_overflow(first, count, &end) &&
-	       end <= atomic_load_explicit(&ns->num_blocks, memory_order_relaxed);
+	return access & request->command->needs ? NVMF_BAD_NAMESPACE : nvmf_why_denied(access);
 }
 
 /* ---- To the disk and back ---- */
@@ -95,7 +47,7 @@ COLD uint16_t status_of_drive(uint16_t status)
 	return status;
 }
 
-COLD uint16_t status_of_failure(const struct plx_bdev_io *io, enum plx_io_status status)
+uint16_t nvmf_status_of_failure(const struct plx_bdev_io *io, enum plx_io_status status)
 {
 	switch (status) {
 	case PLX_IO_OUT_OF_RANGE:
@@ -119,43 +71,16 @@ COLD uint16_t status_of_failure(const struct plx_bdev_io *io, enum plx_io_status
 	}
 }
 
-/* The release pairs with the acquire of the namespace's reaper, which then frees the lane. */
-ALWAYS_INLINE void count_pending(struct nvmf_lane *lane, int change)
-{
-	uint32_t pending = atomic_load_explicit(&lane->pending, memory_order_relaxed);
-
-	atomic_store_explicit(&lane->pending, pending + change, memory_order_release);
-}
-
-ALWAYS_INLINE uint16_t submit(struct plx_nvmf_request *request, struct nvmf_namespace *ns,
-			      void (*done)(struct plx_bdev_io *io, enum plx_io_status status))
-{
-	request->lane = lane_of(ns);
-	request->io.done = done;
-
-	enum plx_io_status status = plx_bdev_submit(request->lane->channel, &request->io);
-	if (status == PLX_IO_OK)
-		return PLX_NVME_SUCCESS;
-	if (plx_unlikely(status != PLX_IO_PENDING))
-		return status_of_failure(&request->io, status);
-	count_pending(request->lane, 1);
-	return PLX_NVMF_PENDING;
-}
-
 /* `next` carries on with a command of several steps. */
 ALWAYS_INLINE void end_step(struct plx_bdev_io *io, enum plx_io_status io_status,
 			    uint16_t (*next)(struct plx_nvmf_request *request))
 {
 	struct plx_nvmf_request *request = plx_container_of(io, struct plx_nvmf_request, io);
-	uint16_t status = PLX_NVME_SUCCESS;
+	uint16_t status = settle(io, io_status);
 
-	count_pending(request->lane, -1);
-	if (plx_unlikely(io_status != PLX_IO_OK))
-		status = status_of_failure(io, io_status);
-	else if (next && request->queue->state == NVMF_QUEUE_CLOSED)
-		status = PLX_NVME_ABORTED_SQ_DELETION;
-	else if (next)
-		status = next(request);
+	if (next && !status)
+		status = request->queue->state == NVMF_QUEUE_CLOSED ? PLX_NVME_ABORTED_SQ_DELETION
+								    : next(request);
 	if (status != PLX_NVMF_PENDING)
 		nvmf_request_complete(request, status);
 }
@@ -199,7 +124,8 @@ uint16_t plx_nvmf_request_prepare(struct plx_nvmf_request *request)
 	request->result = 0;
 	request->stamps.arrived = plx_now();
 	PLX_PROBE(nvmf_arrived, request, queue->qid, opcode);
-	if (plx_unlikely(!command->moves_blocks || request->sqe.flags & PLX_NVME_SQE_FUSE_MASK ||
+	if (plx_unlikely(!command->moves_blocks ||
+			 (request->sqe.flags | queue->fuse_awaited) & PLX_NVME_SQE_FUSE_MASK ||
 			 command->oncs & queue->masked_oncs))
 		return nvmf_prepare_other(request);
 
@@ -208,6 +134,18 @@ uint16_t plx_nvmf_request_prepare(struct plx_nvmf_request *request)
 		return plx_nvmf_request_fail(request, status ? status : NVMF_BAD_FIELD);
 	request->length = bytes;
 	request->direction = PLX_NVME_DIRECTION_OF(opcode);
+	return PLX_NVME_SUCCESS;
+}
+
+/* For one that is fused, or follows one that is. */
+uint16_t nvmf_blocks_prepare(struct plx_nvmf_request *request)
+{
+	uint64_t bytes = 0;
+	uint16_t status = prepare_range(request, &bytes);
+
+	if (status || bytes > request->queue->max_io_bytes)
+		return status ? status : NVMF_BAD_FIELD;
+	request->length = bytes;
 	return PLX_NVME_SUCCESS;
 }
 
@@ -233,7 +171,7 @@ ALWAYS_INLINE uint16_t execute_blocks(struct plx_nvmf_request *request)
 	struct nvmf_namespace *ns = readmit(request);
 
 	if (plx_unlikely(!ns))
-		return why_not_readmitted(request);
+		return nvmf_why_not_readmitted(request);
 	if (request->io.type == PLX_IO_WRITE) {
 		tally->writes++;
 		tally->written_bytes += request->length;
@@ -323,7 +261,7 @@ static uint16_t flush_next_namespace(struct plx_nvmf_request *request)
 	uint16_t status = PLX_NVME_SUCCESS;
 
 	while (!status && request->cursor < queue->namespace_count) {
-		if (access_of(queue, ++request->cursor) & request->command->needs)
+		if (access_of(queue, ++request->cursor) & NVMF_ACCESS_VISIBLE)
 			status = submit(request, queue->namespaces[request->cursor - 1],
 					flush_step_done);
 	}
@@ -346,7 +284,7 @@ uint16_t nvmf_flush_execute(struct plx_nvmf_request *request)
 		return flush_next_namespace(request);
 	}
 	struct nvmf_namespace *ns = readmit(request);
-	return ns ? submit(request, ns, only_step_done) : why_not_readmitted(request);
+	return ns ? submit(request, ns, only_step_done) : nvmf_why_not_readmitted(request);
 }
 
 /* ---- Dataset Management ---- */
@@ -384,7 +322,7 @@ static uint16_t deallocate_next_range(struct plx_nvmf_request *request)
 		struct nvmf_namespace *ns = readmit(request);
 
 		if (!ns)
-			return why_not_readmitted(request);
+			return nvmf_why_not_readmitted(request);
 		request->io.offset_blocks = range.slba;
 		request->io.num_blocks = range.num_blocks;
 		if (range.num_blocks)
@@ -403,7 +341,7 @@ uint16_t nvmf_dsm_execute(struct plx_nvmf_request *request)
 	const struct nvmf_namespace *ns = readmit(request);
 
 	if (!ns)
-		return why_not_readmitted(request);
+		return nvmf_why_not_readmitted(request);
 	request->queue->tally.other_io++;
 	/* One bad range fails the command before any block is lost. */
 	for (uint32_t i = 0; i < range_count(request); i++) {

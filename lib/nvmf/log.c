@@ -1,5 +1,5 @@
 /* Get Log Page. A handler writes its whole log through a window, which keeps what was asked for. */
-#include "controller.h"
+#include "sharing.h"
 
 #define DATA_UNIT_BYTES (1000 * 512)
 
@@ -160,9 +160,11 @@ static const struct log {
 	[PLX_NVME_LOG_FIRMWARE] = { firmware_log, NVMF_FOR_IO },
 	[PLX_NVME_LOG_CHANGED_NS] = { changed_namespaces_log, NVMF_FOR_IO },
 	[PLX_NVME_LOG_EFFECTS] = { effects_log, NVMF_FOR_IO },
+	[PLX_NVME_LOG_ANA] = { nvmf_ana_log, NVMF_FOR_ANA },
 	[PLX_NVME_LOG_FEATURE_EFFECTS] = { feature_effects_log, NVMF_FOR_ALL },
 	[PLX_NVME_LOG_MI_EFFECTS] = { management_effects_log, NVMF_FOR_ALL },
 	[PLX_NVME_LOG_DISCOVERY] = { nvmf_discovery_log, NVMF_FOR_DISCOVERY },
+	[PLX_NVME_LOG_RESERVATION] = { nvmf_notice_log, NVMF_FOR_IO },
 };
 
 static void supported_log(struct nvmf_controller *controller, struct nvmf_log_window *window)

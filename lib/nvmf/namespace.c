@@ -2,7 +2,7 @@
  * Namespaces come, grow and go while I/O runs: each change is one store to a slot or to an access
  * mask, and nothing is paused.
  */
-#include "controller.h"
+#include "sharing.h"
 
 #include <pollux/rpc_state.h>
 
@@ -19,13 +19,23 @@ struct nvmf_namespace *nvmf_namespace_find(const struct nvmf_subsystem *subsyste
 	return ns && ns->state == NVMF_NS_ACTIVE ? ns : NULL;
 }
 
+bool nvmf_namespace_tell(const struct nvmf_namespace *ns, struct nvmf_controller *controller)
+{
+	uint32_t index = ns->ids.nsid - 1;
+	uint8_t before = controller->access[index];
+
+	nvmf_controller_update_access(controller, ns->ids.nsid);
+	if (!((before | controller->access[index]) & NVMF_ACCESS_VISIBLE))
+		return false;
+	controller->namespace_has_changed[index] = true;
+	nvmf_event_raise(controller, NVMF_EVENT_NS_CHANGED);
+	return true;
+}
+
 static void tell_controllers(const struct nvmf_namespace *ns)
 {
-	plx_list_for_each(struct nvmf_controller, controller, &ns->subsystem->controllers, link) {
-		nvmf_controller_update_access(controller, ns->ids.nsid);
-		controller->namespace_has_changed[ns->ids.nsid - 1] = true;
-		nvmf_event_raise(controller, NVMF_EVENT_NS_CHANGED);
-	}
+	plx_list_for_each(struct nvmf_controller, controller, &ns->subsystem->controllers, link)
+		nvmf_namespace_tell(ns, controller);
 }
 
 bool nvmf_namespace_flush(struct nvmf_namespace *ns)
@@ -47,6 +57,59 @@ bool nvmf_namespace_flush(struct nvmf_namespace *ns)
 	return status == PLX_IO_OK;
 }
 
+/* ---- Waiting for earlier I/O ---- */
+
+static bool has_drained(const struct nvmf_namespace *ns, uint32_t epoch)
+{
+	for (unsigned i = 0; i < plx_reactor_count(); i++) {
+		/* Pairs with the I/O path's release, after which it no longer touches the lane. */
+		if (atomic_load_explicit(&ns->lanes[i].pending[epoch % 2], memory_order_acquire))
+			return false;
+	}
+	return true;
+}
+
+struct fence {
+	struct nvmf_namespace *ns;
+	uint32_t first_epoch;
+};
+
+/*
+ * New I/O is counted under the epoch's parity, so the other count only falls, and the next epoch
+ * begins when it is zero. Two epochs on, each count has been zero. Any number of tasks may do this.
+ */
+static bool has_passed(const struct fence *fence)
+{
+	struct nvmf_namespace *ns = fence->ns;
+
+	while (ns->epoch - fence->first_epoch < 2) {
+		if (!has_drained(ns, ns->epoch + 1))
+			return false;
+		ns->epoch++;
+	}
+	return true;
+}
+
+static bool wait_is_over(void *fence)
+{
+	return has_passed(fence) || plx_control_is_stopping();
+}
+
+int nvmf_namespace_await_io(struct nvmf_namespace *ns, uint64_t timeout_ms, struct plx_error *error)
+{
+	struct fence fence = { ns, ns->epoch };
+
+	ns->pins++;
+	plx_task_wait_until(wait_is_over, &fence, timeout_ms);
+	ns->pins--;
+	if (has_passed(&fence))
+		return 0;
+	return plx_fail(error, -EBUSY, "draining", NULL,
+			"The change is made, but the disk of namespace %u has not finished the "
+			"commands that it had. Repeat the call to go on waiting.",
+			ns->ids.nsid);
+}
+
 /* ---- Removal ---- */
 
 /* Yields. */
@@ -65,6 +128,8 @@ static void destroy(struct nvmf_namespace *ns)
 		plx_bdev_close(bdev);
 	if (nsid)
 		subsystem->namespaces[nsid - 1] = NULL;
+	nvmf_reservations_free(ns->reservations);
+	json_decref(ns->viewers);
 	free(ns);
 	nvmf_subsystem_put(subsystem);
 }
@@ -73,12 +138,7 @@ static bool is_idle(void *arg)
 {
 	struct nvmf_namespace *ns = arg;
 
-	for (unsigned i = 0; i < plx_reactor_count(); i++) {
-		/* Pairs with the I/O path's release, after which it no longer touches the lane. */
-		if (atomic_load_explicit(&ns->lanes[i].pending, memory_order_acquire))
-			return false;
-	}
-	return !ns->pins;
+	return has_drained(ns, 0) && has_drained(ns, 1) && !ns->pins;
 }
 
 static void reap(struct plx_task *task)
@@ -140,10 +200,28 @@ static int open_disk(struct nvmf_namespace *ns, const char *name, struct plx_err
 			result = plx_bdev_channel_open(ns->bdev, reactor, &ns->lanes[i].channel,
 						       error);
 	}
-	if (!result && ns->state != NVMF_NS_OPENING)
-		return nvmf_refuse(error, "not_found", "bdev_name", "%s has just been removed.",
-				   name);
 	return result;
+}
+
+static int apply_options(struct nvmf_namespace *ns, const struct nvmf_namespace_options *options,
+			 const struct plx_uuid *uuid, struct plx_error *error)
+{
+	ns->ana_group = options->ana_group;
+	if (options->is_masked && !(ns->viewers = json_object()))
+		return plx_fail_no_memory(error);
+	if (options->ptpl_file &&
+	    (nvmf_reservation_file_open(ns, options->ptpl_file, uuid, error) ||
+	     nvmf_reservation_file_check(ns, error)))
+		return -EINVAL;
+	return 0;
+}
+
+static int check_disk_is_there(const struct nvmf_namespace *ns, struct plx_error *error)
+{
+	if (ns->state == NVMF_NS_OPENING)
+		return 0;
+	return nvmf_refuse(error, "not_found", "bdev_name", "%s has just been removed.",
+			   plx_bdev_info(ns->bdev)->name);
 }
 
 static int choose_nsid(const struct nvmf_subsystem *subsystem, uint32_t *nsid,
@@ -161,8 +239,9 @@ static int choose_nsid(const struct nvmf_subsystem *subsystem, uint32_t *nsid,
 									 : "still draining");
 	for (uint32_t candidate = 1; !*nsid && candidate <= most; candidate++) {
 		if (!subsystem->namespaces[candidate - 1] &&
-		    !plx_state_awaits("nvmf_subsystem_add_ns",
-				      json_pack("{ss si}", "nqn", subsystem->nqn, "nsid", candidate)))
+		    !plx_state_awaits(
+			    "nvmf_subsystem_add_ns",
+			    json_pack("{ss si}", "nqn", subsystem->nqn, "nsid", candidate)))
 			*nsid = candidate;
 	}
 	if (!*nsid)
@@ -214,6 +293,8 @@ static void publish(struct nvmf_namespace *ns, const struct nvmf_namespace_ids *
 	ns->block_shift = __builtin_ctz(info->block_size);
 	ns->can_unmap = info->can_unmap;
 	ns->ids = *ids;
+	if (!ns->ana_group)
+		ns->ana_group = ids->nsid;
 	ns->state = NVMF_NS_ACTIVE;
 	subsystem->namespaces[ids->nsid - 1] = ns;
 	subsystem->highest_nsid = plx_max(subsystem->highest_nsid, ids->nsid);
@@ -221,7 +302,8 @@ static void publish(struct nvmf_namespace *ns, const struct nvmf_namespace_ids *
 }
 
 int nvmf_namespace_add(struct nvmf_subsystem *subsystem, const char *bdev_name,
-		       struct nvmf_namespace_ids *ids, struct plx_error *error)
+		       struct nvmf_namespace_ids *ids, const struct nvmf_namespace_options *options,
+		       struct plx_error *error)
 {
 	size_t bytes =
 		sizeof(struct nvmf_namespace) + plx_reactor_count() * sizeof(struct nvmf_lane);
@@ -236,8 +318,9 @@ int nvmf_namespace_add(struct nvmf_subsystem *subsystem, const char *bdev_name,
 	ns->subsystem = subsystem;
 	subsystem->references++;
 
-	/* Only opening yields, so what is checked after it still holds when the slot is filled. */
-	if (open_disk(ns, bdev_name, error) || nvmf_subsystem_check_live(subsystem, error) ||
+	/* Only the first two yield, so what is checked next still holds when the slot is filled. */
+	if (open_disk(ns, bdev_name, error) || apply_options(ns, options, &ids->uuid, error) ||
+	    check_disk_is_there(ns, error) || nvmf_subsystem_check_live(subsystem, error) ||
 	    choose_ids(ns, ids, error)) {
 		destroy(ns);
 		return -EINVAL;

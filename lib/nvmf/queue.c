@@ -6,6 +6,7 @@
  * that destroys it. So no thread waits for a slow disk, and nothing is freed under one.
  */
 #include "account.h"
+#include "sharing.h"
 
 /* A queue has three of the shortest Keep Alive periods in which to connect, and at least this. */
 #define MIN_CONNECT_TIMEOUT_MS 2000
@@ -92,6 +93,7 @@ void plx_nvmf_queue_close(struct plx_nvmf_queue *queue)
 	queue->state = NVMF_QUEUE_CLOSED;
 	plx_timer_stop(&queue->deadline);
 	ops_of(queue)->disconnect(queue);
+	nvmf_fused_close(queue);
 	queue->task.run = retire;
 	plx_task_start(&queue->task);
 }
@@ -274,12 +276,17 @@ bool nvmf_queue_describe(struct plx_nvmf_queue *queue, struct plx_nvmf_address *
 static void abort_here(void *arg)
 {
 	struct call *call = arg;
+	struct plx_nvmf_queue *queue = call->queue;
 
-	call->result = call->queue->state != NVMF_QUEUE_CLOSED &&
-		       ops_of(call->queue)->abort(call->queue, call->cid);
+	if (queue->state == NVMF_QUEUE_CLOSED)
+		return;
+	call->result = nvmf_fused_abort(queue, call->cid) ||
+		       (ops_of(queue)->abort && ops_of(queue)->abort(queue, call->cid));
+	if (call->result)
+		nvmf_fused_drop(queue, call->cid, NULL);
 }
 
 bool nvmf_queue_abort(struct plx_nvmf_queue *queue, uint16_t cid)
 {
-	return ops_of(queue)->abort && make_call(abort_here, (struct call){ queue, .cid = cid });
+	return make_call(abort_here, (struct call){ queue, .cid = cid });
 }

@@ -1,5 +1,6 @@
 /* How a request ends, and how one travels to a control task and back. */
 #include "account.h"
+#include "sharing.h"
 
 #include <pollux/metrics_probe.h>
 
@@ -20,6 +21,8 @@ uint16_t plx_nvmf_request_fail(struct plx_nvmf_request *request, uint16_t status
 	nvmf_account_answer(request, status);
 	if (!controller)
 		return status;
+	if (sqe->flags & PLX_NVME_SQE_FUSE_MASK)
+		nvmf_fused_drop(queue, sqe->cid, request);
 	if (!(status & PLX_NVME_DNR) && nvmf_target.crdt[0] && controller->obeys_retry_delays)
 		status |= PLX_NVME_STATUS_CRD_1;
 	queue->tally.media_errors += is_media_error(status);

@@ -1,5 +1,5 @@
 /* The methods for namespaces. */
-#include "target.h"
+#include "sharing.h"
 
 #include "rpc_schema.h"
 
@@ -41,11 +41,15 @@ json_t *rpc_nvmf_subsystem_add_ns(const struct rpc_nvmf_subsystem_add_ns *params
 {
 	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(params->nqn, error);
 	struct nvmf_namespace_ids ids = { params->namespace.nsid, params->namespace.uuid };
+	struct nvmf_namespace_options options = { params->namespace.anagrpid,
+						  params->namespace.no_auto_visible,
+						  params->namespace.ptpl_file };
 
 	if (subsystem &&
 	    !parse_hex(ids.nguid, sizeof(ids.nguid), params->namespace.nguid, "nguid", error) &&
 	    !parse_hex(ids.eui64, sizeof(ids.eui64), params->namespace.eui64, "eui64", error) &&
-	    !nvmf_namespace_add(subsystem, params->namespace.bdev_name, &ids, error))
+	    !nvmf_ana_check_group(subsystem, options.ana_group, error) &&
+	    !nvmf_namespace_add(subsystem, params->namespace.bdev_name, &ids, &options, error))
 		return json_integer(ids.nsid);
 	plx_error_recode(error, PLX_RPC_INVALID_PARAMS, "Invalid parameters");
 	return NULL;
@@ -64,18 +68,25 @@ static bool namespace_is_gone(void *arg)
 	return !ns || ns->serial != removal->serial;
 }
 
+struct nvmf_namespace *nvmf_namespace_named(const char *nqn, uint32_t nsid, struct plx_error *error)
+{
+	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(nqn, error);
+	struct nvmf_namespace *ns = subsystem ? nvmf_namespace_find(subsystem, nsid) : NULL;
+
+	if (subsystem && !ns)
+		nvmf_refuse(error, "not_found", "nsid", "%s has no active namespace %u.", nqn,
+			    nsid);
+	return ns;
+}
+
 json_t *rpc_nvmf_subsystem_remove_ns(const struct rpc_nvmf_subsystem_remove_ns *params,
 				     struct plx_error *error)
 {
-	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(params->nqn, error);
+	struct nvmf_namespace *ns = nvmf_namespace_named(params->nqn, params->nsid, error);
 
-	if (!subsystem)
-		return NULL;
-	struct nvmf_namespace *ns = nvmf_namespace_find(subsystem, params->nsid);
 	if (!ns)
-		return plx_rpc_fail(error, PLX_RPC_INVALID_PARAMS, "not_found", "nsid",
-				    "%s has no active namespace %u.", params->nqn, params->nsid);
-
+		return NULL;
+	struct nvmf_subsystem *subsystem = ns->subsystem;
 	struct removal removal = { subsystem, params->nsid, ns->serial };
 	subsystem->references++;
 	nvmf_namespace_remove(ns);
@@ -89,11 +100,13 @@ json_t *rpc_nvmf_subsystem_remove_ns(const struct rpc_nvmf_subsystem_remove_ns *
 static json_t *describe(const struct nvmf_namespace *ns)
 {
 	const struct nvmf_namespace_ids *ids = &ns->ids;
+	bool has_group = ns->subsystem->options.reports_ana || ns->ana_group != ids->nsid;
 
-	return json_pack("{si ss so so* so}", "nsid", ids->nsid, "bdev_name",
+	return json_pack("{si ss so so* so so*}", "nsid", ids->nsid, "bdev_name",
 			 plx_bdev_info(ns->bdev)->name, "nguid",
 			 hex_id(ids->nguid, sizeof(ids->nguid)), "eui64",
-			 hex_id(ids->eui64, sizeof(ids->eui64)), "uuid", plx_json_uuid(&ids->uuid));
+			 hex_id(ids->eui64, sizeof(ids->eui64)), "uuid", plx_json_uuid(&ids->uuid),
+			 "anagrpid", has_group ? json_integer(ns->ana_group) : NULL);
 }
 
 json_t *nvmf_namespaces_describe(const struct nvmf_subsystem *subsystem)
@@ -122,8 +135,12 @@ void nvmf_namespaces_save(json_t *config, const struct nvmf_subsystem *subsystem
 		if (!ns)
 			continue;
 		json_t *entry = describe(ns);
-		json_object_set_new(entry, "no_auto_visible", json_false());
+		if (ns->reservations && ns->reservations->file)
+			json_object_set_new(entry, "ptpl_file",
+					    json_string(ns->reservations->file));
+		json_object_set_new(entry, "no_auto_visible", json_boolean(ns->viewers));
 		plx_rpc_save_call(config, "nvmf_subsystem_add_ns",
 				  json_pack("{ss so}", "nqn", subsystem->nqn, "namespace", entry));
+		nvmf_mask_save(config, ns);
 	}
 }

@@ -1,5 +1,6 @@
 /* The methods for subsystems, their hosts and their listeners. */
 #include "pci.h"
+#include "sharing.h"
 
 #include "rpc_schema.h"
 
@@ -61,7 +62,12 @@ static int read_options(struct nvmf_subsystem_options *options,
 		.max_cntlid = params->max_cntlid,
 		.dmrsl = params->dmrsl,
 		.wzsl = params->wzsl,
+		.reports_ana = params->ana_reporting,
 	};
+	if (params->ana_reporting && params->max_namespaces > NVMF_MAX_ANA_GROUPS)
+		return nvmf_refuse(error, "out_of_range", "max_namespaces",
+				   "With ana_reporting, max_namespaces is at most %d.",
+				   NVMF_MAX_ANA_GROUPS);
 	if (params->max_discard_size_kib && !params->has.dmrsl)
 		options->dmrsl = 2 * params->max_discard_size_kib;
 	if (params->max_write_zeroes_size_kib && !params->has.wzsl)
@@ -216,30 +222,45 @@ json_t *rpc_nvmf_subsystem_add_listener(const struct rpc_nvmf_subsystem_add_list
 	struct nvmf_transport *transport =
 		subsystem ? read_address(&address, &params->listen_address, error) : NULL;
 
-	if (transport && !nvmf_subsystem_add_listener(subsystem, transport, &address, error))
+	if (transport && !nvmf_ana_check_listener(subsystem, params, error) &&
+	    !nvmf_subsystem_add_listener(subsystem, transport, &address, error)) {
+		nvmf_ana_start_listener(
+			subsystem, nvmf_listener_named(subsystem, &params->listen_address, error),
+			params);
 		return json_true();
+	}
 	plx_error_recode(error, PLX_RPC_INVALID_PARAMS, "Invalid parameters");
 	return NULL;
 }
 
-json_t *rpc_nvmf_subsystem_remove_listener(const struct rpc_nvmf_subsystem_remove_listener *params,
-					   struct plx_error *error)
+struct nvmf_listener *nvmf_listener_named(const struct nvmf_subsystem *subsystem,
+					  const struct rpc_nvmf_address *given,
+					  struct plx_error *error)
 {
 	struct plx_nvmf_address address;
-	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(params->nqn, error);
-	struct nvmf_transport *transport =
-		subsystem ? read_address(&address, &params->listen_address, error) : NULL;
+	struct nvmf_transport *transport = read_address(&address, given, error);
 
 	if (!transport)
 		return NULL;
 	struct nvmf_listener *listener =
 		nvmf_subsystem_find_listener(subsystem, nvmf_port_find(transport, &address));
 	if (!listener)
-		return plx_rpc_fail(error, PLX_RPC_INVALID_PARAMS, "not_found", "listen_address",
-				    "%s does not listen on %s port %s.", params->nqn,
-				    address.traddr, address.trsvcid);
-	nvmf_subsystem_remove_listener(subsystem, listener);
-	return json_true();
+		nvmf_refuse(error, "not_found", "listen_address",
+			    "%s does not listen on %s port %s.", subsystem->nqn, address.traddr,
+			    address.trsvcid);
+	return listener;
+}
+
+json_t *rpc_nvmf_subsystem_remove_listener(const struct rpc_nvmf_subsystem_remove_listener *params,
+					   struct plx_error *error)
+{
+	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(params->nqn, error);
+	struct nvmf_listener *listener =
+		subsystem ? nvmf_listener_named(subsystem, &params->listen_address, error) : NULL;
+
+	if (listener)
+		nvmf_subsystem_remove_listener(subsystem, listener);
+	return plx_rpc_status(!listener);
 }
 
 json_t *rpc_nvmf_subsystem_get_listeners(const struct rpc_nvmf_subsystem_get_listeners *params,
@@ -251,8 +272,9 @@ json_t *rpc_nvmf_subsystem_get_listeners(const struct rpc_nvmf_subsystem_get_lis
 		return NULL;
 	json_t *list = json_array();
 	plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link)
-		json_array_append_new(list,
-				      json_pack("{so}", "address", describe_listener(listener)));
+		json_array_append_new(list, json_pack("{so so*}", "address",
+						      describe_listener(listener), "ana_states",
+						      nvmf_ana_describe(subsystem, listener)));
 	return list;
 }
 
@@ -320,6 +342,7 @@ static void save_creation(json_t *config, const struct nvmf_subsystem *subsystem
 	params.max_cntlid = options->max_cntlid;
 	params.dmrsl = options->dmrsl;
 	params.wzsl = options->wzsl;
+	params.ana_reporting = options->reports_ana;
 	rpc_nvmf_create_subsystem_save(config, &params);
 }
 
@@ -339,10 +362,12 @@ static void save_subsystem(json_t *config, const struct nvmf_subsystem *subsyste
 
 static void save_listeners(json_t *config, const struct nvmf_subsystem *subsystem)
 {
-	plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link)
+	plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link) {
 		plx_rpc_save_call(config, "nvmf_subsystem_add_listener",
 				  json_pack("{ss so sb}", "nqn", subsystem->nqn, "listen_address",
 					    describe_listener(listener), "secure_channel", false));
+		nvmf_ana_save(config, subsystem, listener);
+	}
 }
 
 /* Listeners come last, so that a host that reconnects at once finds all its disks. */

@@ -1,5 +1,5 @@
 /* The methods for the whole target and for its transports. */
-#include "target.h"
+#include "sharing.h"
 
 #include "rpc_schema.h"
 
@@ -8,7 +8,10 @@
 json_t *rpc_nvmf_set_config(const struct rpc_nvmf_set_config *params, struct plx_error *error)
 {
 	struct plx_cpuset cores;
+	unsigned filter;
 
+	if (nvmf_discovery_filter_parse(&filter, params, error))
+		return NULL;
 	return plx_rpc_status(nvmf_cores_parse(&cores, params->poll_groups_mask, error));
 }
 
@@ -47,6 +50,7 @@ static struct plx_nvmf_transport_options options_of(const struct rpc_nvmf_create
 		.keep_alive_step_ms = params->kas * NVMF_KEEP_ALIVE_UNIT_MS,
 		.min_keep_alive_ms = params->min_kato,
 		.masked_oncs = masked_oncs(&params->masked_oncs),
+		.masks_fused = params->masked_fuses.count > 0,
 		.tcp = { params->c2h_success, params->sock_priority },
 		.rdma = { params->max_srq_depth, params->num_cqe,
 			  (uint32_t)params->acceptor_backlog, params->no_srq },

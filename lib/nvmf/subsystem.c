@@ -169,7 +169,8 @@ static int attach_port(struct nvmf_subsystem *subsystem, struct nvmf_port *port,
 	if (nvmf_pci_check_listener(subsystem, port, error))
 		return -EINVAL;
 
-	struct nvmf_listener *listener = calloc(1, sizeof(*listener));
+	size_t groups = subsystem->options.reports_ana ? subsystem->options.max_namespaces : 0;
+	struct nvmf_listener *listener = calloc(1, sizeof(*listener) + groups);
 	if (!listener)
 		return plx_fail_no_memory(error);
 	listener->port = port;

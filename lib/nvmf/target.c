@@ -1,5 +1,5 @@
 /* The target as a whole: its start, its end and its saved configuration. */
-#include "target.h"
+#include "sharing.h"
 
 #include "rpc_schema.h"
 
@@ -69,6 +69,8 @@ static int start(struct plx_error *error)
 	nvmf_target.crdt[1] = delays->crdt2;
 	nvmf_target.crdt[2] = delays->crdt3;
 	if (nvmf_cores_parse(&nvmf_target.cores, mask, error) ||
+	    nvmf_discovery_filter_parse(&nvmf_target.discovery_filter,
+					rpc_nvmf_set_config_current(), error) ||
 	    nvmf_subsystem_create(PLX_NVMF_DISCOVERY_NQN, &discovery, &nvmf_target.discovery,
 				  error))
 		return -EINVAL;
@@ -97,6 +99,7 @@ static void stop(void)
 		nvmf_subsystem_put(subsystem);
 		subsystem = next;
 	}
+	nvmf_referrals_destroy();
 	if (plx_task_wait_until(is_empty, NULL, SHUTDOWN_DRAIN_MS))
 		plx_log_warning("NVMe-oF: stopping while a disk still has commands");
 	else
@@ -106,6 +109,7 @@ static void stop(void)
 static void save(json_t *config)
 {
 	nvmf_transports_save(config);
+	nvmf_referrals_save(config);
 	nvmf_subsystems_save(config);
 }
 

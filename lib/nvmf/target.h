@@ -15,11 +15,14 @@
 
 #define NVMF_NQN_BYTES (PLX_NVME_NQN_MAX_LENGTH + 1)
 #define NVMF_KEEP_ALIVE_UNIT_MS 100
+#define NVMF_MAX_ANA_GROUPS UINT16_MAX
 
 /* Fails a method as SPDK does for nearly every mistake: with "Invalid parameters". */
 #define nvmf_refuse(error, ...) plx_fail(error, PLX_RPC_INVALID_PARAMS, __VA_ARGS__)
 
 PLX_LOG_FLAG_DECLARE(nvmf);
+
+struct rpc_nvmf_address;
 
 struct nvmf_transport {
 	struct plx_nvmf_transport base;
@@ -39,6 +42,7 @@ struct nvmf_port {
 struct nvmf_listener {
 	struct nvmf_port *port;
 	struct plx_list link;
+	uint8_t ana_states[]; /* by group - 1, if the subsystem reports them; 0 is optimized */
 };
 
 struct nvmf_host {
@@ -49,7 +53,9 @@ struct nvmf_host {
 /* One reactor's way to a namespace. */
 struct nvmf_lane {
 	_Alignas(PLX_CACHE_LINE) struct plx_bdev_channel *channel;
-	_Atomic uint32_t pending; /* written by that reactor alone */
+	/* I/O at the disk, by the parity of the epoch in which it began. That reactor writes them.
+	 */
+	_Atomic uint32_t pending[2];
 };
 
 struct nvmf_namespace_ids {
@@ -58,12 +64,20 @@ struct nvmf_namespace_ids {
 	uint8_t nguid[16], eui64[8];
 };
 
+/* Zeroed, it is one that every host sees, in the ANA group of its NSID. */
+struct nvmf_namespace_options {
+	uint32_t ana_group;
+	bool is_masked;
+	const char *ptpl_file;
+};
+
 enum nvmf_namespace_state { NVMF_NS_OPENING, NVMF_NS_ACTIVE, NVMF_NS_DRAINING };
 
 struct nvmf_namespace {
 	/* Reactors read these, and the lanes. */
 	_Atomic uint64_t num_blocks;
-	uint32_t serial; /* tells it from every other that had its NSID */
+	uint32_t serial;	/* tells it from every other that had its NSID */
+	_Atomic uint32_t epoch; /* see nvmf_namespace_await_io() */
 	uint8_t block_shift;
 	bool can_unmap;
 
@@ -71,7 +85,10 @@ struct nvmf_namespace {
 	struct nvmf_namespace_ids ids;
 	struct nvmf_subsystem *subsystem;
 	struct plx_bdev_handle *bdev;
-	unsigned pins; /* tasks that use it across a yield */
+	uint32_t ana_group;
+	json_t *viewers; /* its keys are the hosts that see it; NULL if all do */
+	struct nvmf_reservations *reservations; /* or NULL */
+	unsigned pins;				/* tasks that use it across a yield */
 	struct plx_task reaper;
 	struct nvmf_lane lanes[]; /* by reactor index */
 };
@@ -82,6 +99,7 @@ struct nvmf_subsystem_options {
 	uint16_t min_cntlid, max_cntlid;
 	uint32_t dmrsl;
 	uint8_t wzsl;
+	bool reports_ana;
 };
 
 struct nvmf_subsystem {
@@ -99,6 +117,7 @@ struct nvmf_subsystem {
 	struct plx_list listeners, hosts, controllers, link;
 	struct plx_names hosts_by_nqn, controllers_by_id;
 	uint16_t last_cntlid;
+	uint64_t ana_change_count;
 	struct plx_nvmf_tally retired; /* of the queues that have gone */
 };
 
@@ -112,6 +131,7 @@ struct nvmf_target {
 	struct plx_list transports, ports, subsystems;
 	struct nvmf_subsystem *discovery;
 	uint64_t discovery_generation;
+	unsigned discovery_filter;
 	struct plx_cpuset cores; /* those that serve queues */
 	uint16_t crdt[3];	 /* constant once running, so reactors may read it */
 	struct nvmf_reactor_history history[PLX_MAX_REACTORS];
@@ -195,9 +215,16 @@ bool nvmf_id_is_zero(const uint8_t *id, size_t bytes);
 struct nvmf_namespace *nvmf_namespace_find(const struct nvmf_subsystem *subsystem, uint32_t nsid);
 /* Yields. Chooses the NSID, UUID and NGUID where they are zero in `ids`, and says what it chose. */
 int nvmf_namespace_add(struct nvmf_subsystem *subsystem, const char *bdev_name,
-		       struct nvmf_namespace_ids *ids, struct plx_error *error);
+		       struct nvmf_namespace_ids *ids, const struct nvmf_namespace_options *options,
+		       struct plx_error *error);
 /* No command starts on it once this returns. It keeps its slot until it has drained. */
 void nvmf_namespace_remove(struct nvmf_namespace *ns);
+/*
+ * Yields until the disk has ended the I/O that it had at the call. New I/O does not prolong that.
+ * To fence a host off, first change its access mask and make a call on every reactor.
+ */
+int nvmf_namespace_await_io(struct nvmf_namespace *ns, uint64_t timeout_ms,
+			    struct plx_error *error);
 /* Yields. Returns false, having logged why, if cached writes may not be on the medium. */
 bool nvmf_namespace_flush(struct nvmf_namespace *ns);
 
@@ -216,3 +243,9 @@ json_t *nvmf_address_describe(const struct plx_nvmf_transport *transport,
 /* The subsystem that a method names, or NULL and an error. Only a getter takes a draining one. */
 struct nvmf_subsystem *nvmf_subsystem_to_read(const char *nqn, struct plx_error *error);
 struct nvmf_subsystem *nvmf_subsystem_to_change(const char *nqn, struct plx_error *error);
+/* Likewise an active namespace, and a listener. */
+struct nvmf_namespace *nvmf_namespace_named(const char *nqn, uint32_t nsid,
+					    struct plx_error *error);
+struct nvmf_listener *nvmf_listener_named(const struct nvmf_subsystem *subsystem,
+					  const struct rpc_nvmf_address *given,
+					  struct plx_error *error);

@@ -106,16 +106,50 @@ int plx_file_replace_json(const char *path, json_t *root, const char *field,
 	return code;
 }
 
+/* Returns false with errno set. Opening does not wait, as it would for a FIFO. */
+static bool read_whole(const char *path, size_t max_bytes, char **data, size_t *bytes)
+{
+	struct stat status;
+	int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+	ssize_t got = fd < 0 || fstat(fd, &status) ? -1 : 0;
+
+	if (!got && S_ISREG(status.st_mode) && (size_t)status.st_size <= max_bytes) {
+		*data = malloc(status.st_size + 1);
+		do
+			got = *data ? read(fd, *data + *bytes, status.st_size - *bytes) : -1;
+		while (got > 0 && (*bytes += got) < (size_t)status.st_size);
+	}
+	int failure = errno;
+	if (fd >= 0)
+		close(fd);
+	errno = failure;
+	return got >= 0;
+}
+
+int plx_file_read(const char *path, size_t max_bytes, char **data, size_t *bytes, const char *field,
+		  struct plx_error *error)
+{
+	*data = NULL;
+	*bytes = 0;
+	plx_control_unlock();
+	bool is_read = read_whole(path, max_bytes, data, bytes);
+	plx_control_lock();
+	if (is_read)
+		return 0;
+	int code = plx_fail_errno(error, field, "Cannot read %s", path);
+	free(*data);
+	*data = NULL;
+	return code;
+}
+
 int plx_file_read_json(const char *path, size_t max_bytes, json_t **root, const char *field,
 		       struct plx_error *error)
 {
-	struct stat status;
+	char *text;
+	size_t bytes;
+	int code = plx_file_read(path, max_bytes, &text, &bytes, field, error);
 
-	*root = NULL;
-	plx_control_unlock();
-	int failed = stat(path, &status) || access(path, R_OK);
-	if (!failed && S_ISREG(status.st_mode) && (size_t)status.st_size <= max_bytes)
-		*root = json_load_file(path, 0, NULL);
-	plx_control_lock();
-	return failed ? plx_fail_errno(error, field, "Cannot read %s", path) : 0;
+	*root = text ? json_loadb(text, bytes, 0, NULL) : NULL;
+	free(text);
+	return code;
 }

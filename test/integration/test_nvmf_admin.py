@@ -183,7 +183,7 @@ def test_identify_controller(subsystem, host):
         "kas": 100,
         "maxcmd": 64,
         "nn": 8,
-        "oncs": 0b11101,
+        "oncs": 0x13D,
         "ioccsz": 260,
     }
     limits = host.identify(6)
@@ -252,7 +252,7 @@ def test_what_is_advertised_is_what_works(subsystem, host):
         done = queue.execute_all(Command(opcode, 1) for opcode in opcodes)
         known = [o for o, c in zip(opcodes, done, strict=True) if c.status != rig.INVALID_OPCODE]
         assert known == [opcode for opcode in opcodes if listed[opcode] & 1]
-    assert [opcode for opcode in range(256) if effects[256 + opcode] & 2] == [0x01, 0x08, 0x09]
+    assert [opcode for opcode in range(256) if effects[256 + opcode] & 2] == [1, 8, 9, 0x19]
 
     logs = host.admin.execute_all(nvme.get_log(lid, 4) for lid in range(256))
     assert [int(not c.status) for c in logs] == dwords(host.get_log(0, 1024))

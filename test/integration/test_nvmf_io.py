@@ -126,7 +126,7 @@ def test_retry_delays_and_masked_commands(start_daemon):
     daemon.bdev_error_inject_error(name=disk, io_type="read", error_type="failure", num=2)
     with subsystem.connect() as host:
         queue, identity = host.io_queue(), host.identify(1)
-        assert [field(identity, at, 2) for at in (128, 130, 132, 520)] == [3, 0, 5, 0b10100]
+        assert [field(identity, at, 2) for at in (128, 130, 132, 520)] == [3, 0, 5, 0x134]
         for delay in (0, 1):
             host.admin.check(nvme.set_feature(0x16, 0, data=bytes([delay]).ljust(512, b"\0")))
             failed = queue.execute(nvme.read(0, 1))

@@ -206,6 +206,19 @@ struct plx_nvme_dsm_range {
 };
 PLX_NVME_ASSERT_SIZE(plx_nvme_dsm_range, 16);
 
+/* Copy: `rw.slba` is the destination, `rw.control` has FUA, and the data lists the sources. */
+#define PLX_NVME_COPY_MAX_RANGES 256
+#define PLX_NVME_COPY_RANGES(cdw12) (((cdw12)&0xff) + 1)
+#define PLX_NVME_COPY_FORMAT(cdw12) ((cdw12) >> 8 & 0xf)
+
+/* Format 0. */
+struct plx_nvme_copy_range {
+	uint64_t reserved0, slba;
+	uint16_t nlb; /* 0-based */
+	uint8_t reserved18[14];
+};
+PLX_NVME_ASSERT_SIZE(plx_nvme_copy_range, 32);
+
 /* ---- Statuses: status code type << 8 | status code, with the flags above ---- */
 
 enum plx_nvme_status {
@@ -228,6 +241,7 @@ enum plx_nvme_status {
 	PLX_NVME_INVALID_METADATA_SGL_LENGTH = 0x010,
 	PLX_NVME_INVALID_SGL_TYPE = 0x011,
 	PLX_NVME_INVALID_PRP_OFFSET = 0x013,
+	PLX_NVME_ATOMIC_WRITE_UNIT_EXCEEDED = 0x014,
 	PLX_NVME_OPERATION_DENIED = 0x015,
 	PLX_NVME_INVALID_SGL_OFFSET = 0x016,
 	PLX_NVME_HOST_ID_INCONSISTENT = 0x018,
@@ -262,6 +276,7 @@ enum plx_nvme_status {
 	PLX_NVME_INVALID_PROTECTION = 0x181,
 	PLX_NVME_WRITE_TO_READ_ONLY_RANGE = 0x182,
 	PLX_NVME_SIZE_LIMIT_EXCEEDED = 0x183,
+	PLX_NVME_OVERLAPPING_RANGE = 0x187,
 
 	PLX_NVME_WRITE_FAULT = 0x280,
 	PLX_NVME_UNRECOVERED_READ_ERROR = 0x281,
@@ -387,6 +402,11 @@ enum plx_nvme_id_ctrl_bits {
 	PLX_NVME_ONCS_RESERVATIONS = 1 << 5,
 	PLX_NVME_ONCS_TIMESTAMP = 1 << 6,
 	PLX_NVME_ONCS_COPY = 1 << 8,
+	PLX_NVME_FUSES_COMPARE_AND_WRITE = 1 << 0,
+	PLX_NVME_OCFS_FORMAT_0 = 1 << 0,
+	PLX_NVME_ANACAP_OPTIMIZED = 1 << 0,
+	PLX_NVME_ANACAP_NON_OPTIMIZED = 1 << 1,
+	PLX_NVME_ANACAP_INACCESSIBLE = 1 << 2,
 	PLX_NVME_VWC_PRESENT = 1 << 0,
 	PLX_NVME_VWC_FLUSH_ALL = 3 << 1, /* Flush takes PLX_NVME_NSID_ALL */
 	PLX_NVME_SGLS_SUPPORTED = 1 << 0,
@@ -634,6 +654,8 @@ enum plx_nvme_feature {
 	PLX_NVME_FEATURE_HOST_BEHAVIOR = 0x16,
 	PLX_NVME_FEATURE_COMMAND_SET_PROFILE = 0x19,
 	PLX_NVME_FEATURE_HOST_ID = 0x81,
+	PLX_NVME_FEATURE_RESERVATION_MASK = 0x82,
+	PLX_NVME_FEATURE_RESERVATION_PERSISTENCE = 0x83,
 };
 
 #define PLX_NVME_FEATURE_SAVE (1u << 31)
@@ -662,7 +684,12 @@ PLX_NVME_ASSERT_SIZE(plx_nvme_host_behavior, 512);
 #define PLX_NVME_EVENTS_ANA_CHANGED (1u << 11)
 #define PLX_NVME_EVENTS_DISCOVERY_CHANGED (1u << 31)
 
-enum plx_nvme_event_type { PLX_NVME_EVENT_ERROR, PLX_NVME_EVENT_HEALTH, PLX_NVME_EVENT_NOTICE };
+enum plx_nvme_event_type {
+	PLX_NVME_EVENT_ERROR,
+	PLX_NVME_EVENT_HEALTH,
+	PLX_NVME_EVENT_NOTICE,
+	PLX_NVME_EVENT_IO_SPECIFIC = 6, /* information 0: the reservation log has an entry */
+};
 
 enum plx_nvme_error_event { PLX_NVME_ERROR_NO_SUCH_DOORBELL, PLX_NVME_ERROR_BAD_DOORBELL_VALUE };
 

@@ -95,8 +95,10 @@ struct plx_record_image {
 	unsigned fd_count;
 };
 
+/* Frees its two blocks, and closes its descriptors. */
+void plx_record_image_free(const struct plx_record_image *image);
 /* The image lasts as long as the tree. */
 int plx_record_encode(struct plx_record *root, struct plx_record_image *image,
 		      struct plx_error *error);
-/* Takes the image's two blocks, to free(), and its descriptors, even if it fails with NULL. */
+/* Takes what the image holds, even if it fails with NULL. */
 struct plx_record *plx_record_decode(const struct plx_record_image *image, struct plx_error *error);

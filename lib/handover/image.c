@@ -10,6 +10,16 @@
 #include <string.h>
 #include <unistd.h>
 
+void plx_record_image_free(const struct plx_record_image *image)
+{
+	for (unsigned i = 0; i < image->fd_count; i++) {
+		if (image->fds[i] >= 0)
+			close(image->fds[i]);
+	}
+	free(image->fds);
+	free(image->data);
+}
+
 /* ---- Encoding ---- */
 
 static uint8_t *write_number(uint8_t *to, uint64_t number)
@@ -146,10 +156,7 @@ struct plx_record *plx_record_decode(const struct plx_record_image *image, struc
 	struct plx_record *root = plx_record_create();
 
 	if (!root) {
-		for (unsigned i = 0; i < image->fd_count; i++)
-			close(image->fds[i]);
-		free(image->fds);
-		free(image->data);
+		plx_record_image_free(image);
 		plx_fail_no_memory(error);
 		return NULL;
 	}

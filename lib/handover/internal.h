@@ -26,3 +26,48 @@ int handover_import(enum handover_round round, struct plx_record *message, struc
 void handover_resume(void);
 void handover_leave(void);
 void handover_finish(void);
+
+/* ---- channel.c ---- */
+
+/* These numbers are in the format. The old daemon's rounds are in order, from MESSAGE_PLAN. */
+enum message_type {
+	MESSAGE_FAILURE,
+	MESSAGE_HELLO,
+	MESSAGE_PLAN,
+	MESSAGE_SESSIONS,
+	MESSAGE_STATE,
+	MESSAGE_READY,
+	MESSAGE_COMMITTED,
+};
+
+struct channel {
+	int fd;
+	const char *peer;  /* for messages: "The new daemon" */
+	uint64_t deadline; /* in ticks */
+	bool keeps_lock;   /* a wait does not yield */
+	uint32_t format;   /* of the last message that came */
+};
+
+void channel_set_deadline(struct channel *channel, uint64_t from_now_ms);
+/* `body` may be NULL, for an empty one. Does not yield. */
+int channel_send(struct channel *channel, enum message_type type, struct plx_record *body,
+		 struct plx_error *error);
+/* Tells the peer why this side gives up, if it still listens. */
+void channel_send_failure(struct channel *channel, const struct plx_error *error);
+/* Fails on another type of message: with the peer's own reason, if it gives one. */
+int channel_receive(struct channel *channel, enum message_type type, struct plx_record **body,
+		    struct plx_error *error);
+/* Until the peer closes its end. */
+int channel_await_end(struct channel *channel, struct plx_error *error);
+
+/* ---- verdict.c: a word in shared memory, which the first daemon to write decides ---- */
+
+/* These numbers are in the format. */
+enum verdict { VERDICT_OPEN, VERDICT_COMMITTED, VERDICT_ABANDONED };
+
+/* Returns the descriptor, or a negative errno. */
+int verdict_create(struct plx_error *error);
+int verdict_map(int fd, _Atomic uint32_t **word, struct plx_error *error);
+/* Returns the verdict that stands. */
+enum verdict verdict_decide(_Atomic uint32_t *word, enum verdict wanted);
+void verdict_unmap(_Atomic uint32_t *word);

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum {
 	BLOCK_BYTES = 64 * 1024,
@@ -76,16 +75,13 @@ void plx_record_free(struct plx_record *root)
 		return;
 	struct record_tree *tree = root->tree;
 
-	for (unsigned i = 0; tree->is_incoming && i < tree->image.fd_count; i++) {
-		if (tree->image.fds[i] >= 0)
-			close(tree->image.fds[i]);
-	}
+	if (!tree->is_incoming)
+		tree->image.fd_count = 0;
+	plx_record_image_free(&tree->image);
 	for (struct record_block *block = tree->blocks, *next; block; block = next) {
 		next = block->next;
 		free(block);
 	}
-	free(tree->image.data);
-	free(tree->image.fds);
 	free(tree);
 }
 

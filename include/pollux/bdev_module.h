@@ -94,6 +94,8 @@ struct plx_bdev_ops {
 	 * drains the device; a driver that has more to do also registers a part (handover.h).
 	 */
 	int (*hand_over)(struct plx_bdev *bdev, struct plx_record *record, struct plx_error *error);
+	/* Optional. In the pause, on both sides: carries what I/O changes (handover_record.h). */
+	void (*carry)(struct plx_bdev *bdev, struct plx_record *record);
 };
 
 /* Nested in the driver's device. Zero it, then fill in all but `core`. */

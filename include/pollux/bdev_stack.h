@@ -47,6 +47,8 @@ struct plx_bdev_stack_type {
 	void (*save)(json_t *config, const void *params);
 	/* Optional. As in struct plx_bdev_ops. */
 	void (*describe)(const struct plx_bdev_layer *layer, json_t *driver_specific);
+	/* Likewise, for a filter. A stack with no `save` has to be built again by its own part. */
+	void (*carry)(void *params, struct plx_record *record);
 
 	/* The rest is for a filter: one layer that covers its base, grows with it and resets it. */
 	size_t channel_bytes;

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <pollux/handover.h>
 #include <pollux/bdev.h>
 #include <string.h>
 
@@ -70,6 +71,8 @@ struct plx_vhost_request {
 struct plx_vhost_type {
 	const char *name; /* its key in `backend_specific` */
 	size_t controller_bytes, session_bytes, queue_bytes, request_bytes;
+	/* `save` and `carry_session` cover all its state. If not, a takeover is refused. */
+	bool can_hand_over;
 
 	/* ---- In a control task. These must not yield. ---- */
 
@@ -82,6 +85,8 @@ struct plx_vhost_type {
 	json_t *(*describe)(struct plx_vhost_controller *controller);
 	/* Appends the calls that make it again. The library follows with its coalescing. */
 	void (*save)(struct plx_vhost_controller *controller, json_t *calls);
+	/* Optional. In a takeover's pause, on both sides: carries the type's part of a session. */
+	void (*carry_session)(struct plx_vhost_session *session, struct plx_record *record);
 
 	/* ---- In a control task, with the controller locked. These may yield. ---- */
 
@@ -137,6 +142,10 @@ int plx_vhost_controller_acquire(const struct plx_vhost_type *type, const char *
 				 struct plx_vhost_controller **controller, struct plx_error *error);
 bool plx_vhost_controller_lock(struct plx_vhost_controller *controller);
 void plx_vhost_controller_unlock(struct plx_vhost_controller *controller);
+
+/* In order of creation. `visit` must not yield. */
+void plx_vhost_for_each(const struct plx_vhost_type *type,
+			void (*visit)(struct plx_vhost_controller *controller, void *arg), void *arg);
 
 /* Tells every front end to read the configuration space again. It does not yield. */
 void plx_vhost_controller_config_changed(struct plx_vhost_controller *controller);

@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <pollux/handover.h>
+#include <pollux/handover_daemon.h>
 #include <pollux/rpc_server.h>
 #include <pollux/rpc_state.h>
 #include <semaphore.h>
@@ -17,8 +17,11 @@
 #include <unistd.h>
 
 enum { NO_STATUS = INT_MIN };
+enum { TAKEOVER_TIMEOUT_MS = 60000, TAKEOVER_PAUSE_MS = 3000 };
 
 static struct plx_app_options settings;
+static struct plx_reactor_config cores[PLX_MAX_REACTORS];
+static unsigned core_count;
 static json_t *config; /* until its second pass */
 static enum { WAITING, INITIALISING, RUNNING } phase;
 
@@ -104,34 +107,75 @@ static int initialise(struct plx_error *error)
 	return result;
 }
 
-/* What can be refused cheaply comes first, and all of it before a device is touched. */
-static int claim_and_start_reactors(struct plx_error *error)
+static int open_and_lock(struct plx_error *error)
 {
-	static struct plx_reactor_config cores[PLX_MAX_REACTORS];
-	unsigned count;
+	if (!settings.no_rpc_server &&
+	    plx_rpc_server_open(settings.rpc_socket, settings.rpcs_allowed, error))
+		return error->code;
+	app_state_file = settings.state_file;
+	if (app_state_file && !settings.takes_over && plx_state_open(app_state_file, &config, error))
+		return error->code;
+	return settings.no_core_locks ? 0 : app_cores_lock(cores, core_count, error);
+}
 
+static int start_reactors(struct plx_error *error)
+{
+	return plx_env_init(&settings.env, error) ?: plx_reactors_start(cores, core_count, error);
+}
+
+static int configure_and_listen(struct plx_error *error)
+{
+	int result = configure(error);
+
+	if (!result && !settings.wait_for_rpc)
+		result = initialise(error);
+	if (!result && !settings.no_rpc_server)
+		result = plx_rpc_server_start(error);
+	return result;
+}
+
+/* What can be refused cheaply comes first, and all of it before a device is touched. */
+static int start_afresh(struct plx_error *error)
+{
 	if (settings.no_rpc_server && settings.wait_for_rpc)
 		return plx_fail(error, -EINVAL, "conflict", "wait-for-rpc",
 				"--wait-for-rpc needs the socket that --no-rpc-server turns off.");
-	if (app_cores_choose(&settings, cores, &count, error))
-		return error->code;
 	if (settings.config_file && !(config = plx_rpc_config_read(settings.config_file, error)))
 		return error->code;
-	if (!settings.no_rpc_server &&
-	    plx_rpc_server_open(settings.rpc_socket ?: APP_DEFAULT_SOCKET, settings.rpcs_allowed,
-				error))
+	if (open_and_lock(error) || (settings.pid_file && write_pid_file(settings.pid_file, error)))
 		return error->code;
-	app_state_file = settings.state_file;
-	if (app_state_file && !plx_handover_is_incoming() &&
-	    plx_state_open(app_state_file, &config, error))
+	return start_reactors(error) ?: configure_and_listen(error);
+}
+
+static int build_from_plan(struct plx_error *error)
+{
+	config = app_takeover_config(error);
+	return config ? open_and_lock(error) ?: configure_and_listen(error) : error->code;
+}
+
+/* The old daemon's own command line will do: what it says of a first start is passed over. */
+static int start_by_takeover(struct plx_error *error)
+{
+	const struct plx_handover_limits limits = {
+		settings.takeover_timeout_ms ?: TAKEOVER_TIMEOUT_MS,
+		settings.takeover_pause_ms ?: TAKEOVER_PAUSE_MS,
+	};
+
+	if (settings.no_rpc_server)
+		return plx_fail(error, -EINVAL, "conflict", "takeover",
+				"--takeover needs the socket that --no-rpc-server turns off.");
+	if (settings.config_file)
+		plx_log_notice("Takeover: the running configuration replaces %s",
+			       settings.config_file);
+	settings.wait_for_rpc = settings.ignore_config_errors = false;
+	plx_handover_begin();
+	if (start_reactors(error) ||
+	    plx_handover_take(settings.rpc_socket, &limits, build_from_plan, error))
 		return error->code;
-	if (!settings.no_core_locks && app_cores_lock(cores, count, error))
-		return error->code;
+	plx_rpc_server_resume();
 	if (settings.pid_file && write_pid_file(settings.pid_file, error))
-		return error->code;
-	if (plx_env_init(&settings.env, error))
-		return error->code;
-	return plx_reactors_start(cores, count, error);
+		plx_log_error("%s", error->hint);
+	return 0;
 }
 
 static bool is_not_initialising(void *arg)
@@ -139,10 +183,21 @@ static bool is_not_initialising(void *arg)
 	return phase != INITIALISING;
 }
 
+static bool is_not_handing_over(void *arg)
+{
+	return !plx_handover_is_outgoing();
+}
+
 /* The lock is never given up again: a call that is still stuck must not wake without reactors. */
 static void shut_down(void)
 {
 	plx_control_set_stopping();
+	/* After a takeover that failed, all that this daemon holds is still the old one's. */
+	if (plx_handover_is_incoming()) {
+		plx_reactors_stop();
+		return;
+	}
+	plx_task_wait_until(is_not_handing_over, NULL, PLX_WAIT_FOREVER);
 	plx_rpc_server_stop();
 	plx_task_wait_until(is_not_initialising, NULL, PLX_WAIT_FOREVER);
 	plx_state_close();
@@ -158,13 +213,12 @@ int plx_app_start(const struct plx_app_options *options, struct plx_error *error
 	if (!settings.is_embedded)
 		take_over_process();
 	plx_control_lock();
-	int result = claim_and_start_reactors(error);
+	settings.rpc_socket = settings.rpc_socket ?: APP_DEFAULT_SOCKET;
+	if (settings.is_daemon)
+		plx_rpc_server_on_takeover(app_takeover_answer);
+	int result = app_cores_choose(&settings, cores, &core_count, error);
 	if (!result)
-		result = configure(error);
-	if (!result && !settings.wait_for_rpc)
-		result = initialise(error);
-	if (!result && !settings.no_rpc_server)
-		result = plx_rpc_server_start(error);
+		result = settings.takes_over ? start_by_takeover(error) : start_afresh(error);
 	if (result)
 		shut_down();
 	else
@@ -202,7 +256,7 @@ int plx_app_main(struct plx_app_options *options, int argc, char **argv)
 		return 1;
 	}
 	plx_log_notice("Pollux %s: %s is %s, on %u core%s", PLX_VERSION, options->name,
-		       options->wait_for_rpc ? "waiting for framework_start_init" : "ready",
+		       settings.wait_for_rpc ? "waiting for framework_start_init" : "ready",
 		       plx_reactor_count(), plx_reactor_count() == 1 ? "" : "s");
 	app_service_ready();
 	int status = plx_app_wait();

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pollux/handover.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,7 @@ struct choice {
 
 static struct core_lock {
 	char path[sizeof(LOCK_PATH_FORMAT) + 8];
+	unsigned core;
 	int fd;
 } locks[PLX_MAX_REACTORS];
 static unsigned lock_count;
@@ -129,9 +131,34 @@ int app_cores_choose(const struct plx_app_options *options,
 	return result;
 }
 
+void app_cores_export(struct plx_record *record)
+{
+	for (unsigned i = 0; i < lock_count; i++) {
+		struct plx_record *entry = plx_record_add(record, "lock");
+
+		plx_record_put(entry, "core", locks[i].core);
+		plx_record_put_fd(entry, "file", locks[i].fd);
+	}
+}
+
+static int inherit_lock(unsigned core)
+{
+	struct plx_record *record = plx_record_nest(plx_handover_inherited("app"), "core_locks");
+
+	plx_record_for_each(entry, record, "lock") {
+		if (plx_record_get(entry, "core", PLX_MAX_CPUS) == core)
+			return plx_record_take_fd(entry, "file");
+	}
+	return -1;
+}
+
 static int lock_core(struct core_lock *lock, unsigned core, struct plx_error *error)
 {
 	snprintf(lock->path, sizeof(lock->path), LOCK_PATH_FORMAT, core);
+	lock->core = core;
+	lock->fd = inherit_lock(core);
+	if (lock->fd >= 0)
+		return 0;
 	lock->fd = open(lock->path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
 	if (lock->fd < 0)
 		return plx_fail_errno(error, "cpumask",

@@ -32,6 +32,29 @@ SETTER(set_ignore_config_errors, ignore_config_errors, true)
 SETTER(set_state_file, state_file, value)
 SETTER(set_pid_file, pid_file, value)
 SETTER(set_in_background, in_background, true)
+SETTER(set_takes_over, takes_over, true)
+
+static int parse_seconds(const char *value, uint32_t *ms, struct plx_error *error)
+{
+	char *end;
+	double seconds = strtod(value, &end);
+
+	if (!isdigit((unsigned char)*value) || *end || seconds < 0.001 || seconds > 86400)
+		return plx_fail(error, -EINVAL, "bad_value", NULL,
+				"'%s' is not a number of seconds from 0.001 to 86400.", value);
+	*ms = (uint32_t)(seconds * 1000);
+	return 0;
+}
+
+static int set_takeover_timeout(const char *value, struct plx_error *error)
+{
+	return parse_seconds(value, &app_options_in_hand->takeover_timeout_ms, error);
+}
+
+static int set_takeover_pause(const char *value, struct plx_error *error)
+{
+	return parse_seconds(value, &app_options_in_hand->takeover_pause_ms, error);
+}
 
 static int set_config_file(const char *value, struct plx_error *error)
 {
@@ -126,6 +149,9 @@ const struct plx_app_flag app_common_flags[] = {
 
 const struct plx_app_flag app_daemon_flags[] = {
 	{ 0, "state", "FILE", "keep every change there, and restore it at start", set_state_file },
+	{ 0, "takeover", NULL, "take everything from the daemon at -r", set_takes_over },
+	{ 0, "takeover-timeout", "SECONDS", "limit its preparation (60)", set_takeover_timeout },
+	{ 0, "takeover-pause", "SECONDS", "limit its pause of I/O (3)", set_takeover_pause },
 	{ 0, "background", NULL, "return once it is ready, and serve on", set_in_background },
 	{ 0 },
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pollux/app.h>
+#include <pollux/handover_record.h>
 
 #define APP_DEFAULT_SOCKET "/var/tmp/spdk.sock"
 /* Clients choose what to send by the SPDK release at the start of this. */
@@ -16,6 +17,13 @@ int app_cores_choose(const struct plx_app_options *options,
 int app_cores_lock(const struct plx_reactor_config *configs, unsigned count,
 		   struct plx_error *error);
 void app_cores_unlock(void);
+/* The daemon that takes over inherits these locks, for the cores that it keeps. */
+void app_cores_export(struct plx_record *record);
+
+/* Takes a connection on which another daemon asks to take over. If it does, the process exits. */
+void app_takeover_answer(int fd);
+/* The old daemon's configuration, fitted to this one's cores. */
+json_t *app_takeover_config(struct plx_error *error);
 
 /* The flags of every program, of daemons, and -f. Their values go to app_options_in_hand. */
 extern const struct plx_app_flag app_common_flags[], app_daemon_flags[], app_pid_file_flags[];

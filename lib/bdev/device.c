@@ -141,6 +141,7 @@ static struct bdev_core *create_core(struct plx_bdev *bdev)
 		return NULL;
 	}
 	bdev_core_count++;
+	bdev_change_count++;
 	core->bdev = bdev;
 	core->destroy.run = destroy;
 	plx_list_init(&core->handles);
@@ -152,8 +153,9 @@ static struct bdev_core *create_core(struct plx_bdev *bdev)
 int plx_bdev_register(struct plx_bdev *bdev, struct plx_error *error)
 {
 	struct plx_bdev_info *info = &bdev->info;
-	int result = plx_bdev_check(info, error);
 
+	bdev_inherit_identity(info);
+	int result = plx_bdev_check(info, error);
 	if (result)
 		return result;
 	if (plx_uuid_is_zero(&info->uuid))
@@ -187,6 +189,7 @@ void plx_bdev_unregister(struct plx_bdev *bdev)
 	if (core->is_draining)
 		return;
 	core->is_draining = true;
+	bdev_change_count++;
 	bdev_refresh_channels(core);
 	bdev_notify(core, PLX_BDEV_REMOVED);
 	bdev_destroy_if_unused(core);
@@ -197,6 +200,7 @@ void plx_bdev_resize(struct plx_bdev *bdev, uint64_t num_blocks)
 	if (bdev->info.num_blocks == num_blocks || bdev->core->is_draining)
 		return;
 	bdev->info.num_blocks = num_blocks;
+	bdev_change_count++;
 	bdev_refresh_channels(bdev->core);
 	bdev_notify(bdev->core, PLX_BDEV_RESIZED);
 }

@@ -155,8 +155,11 @@ static void derive_uuid(struct plx_bdev_file *file)
 static int open_medium(struct plx_bdev_file *file, struct plx_error *error)
 {
 	/* Without O_NONBLOCK, a FIFO that was named by mistake would never open. */
-	file->fd = open(file->options.filename, (file->options.is_read_only ? O_RDONLY : O_RDWR) |
-							O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+	int flags = O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
+
+	if (file->fd < 0)
+		file->fd = open(file->options.filename,
+				flags | (file->options.is_read_only ? O_RDONLY : O_RDWR));
 	if (file->fd < 0)
 		return plx_fail_errno(error, "filename", "Cannot open %s", file->options.filename);
 	int result = inspect(file, error);
@@ -219,6 +222,7 @@ int plx_bdev_file_create(const struct plx_bdev_file_options *options,
 		return plx_fail_no_memory(error);
 	file->bdev.info = info;
 	file->bdev.ops = ops;
+	file->fd = plx_record_take_fd(plx_bdev_inherited(options->name), "file");
 
 	plx_control_unlock();
 	result = open_medium(file, error);
@@ -255,4 +259,16 @@ int plx_bdev_file_rescan(const char *name, const struct plx_bdev_ops *ops, struc
 		plx_bdev_resize(bdev, num_blocks);
 	plx_bdev_close(pin);
 	return result;
+}
+
+int plx_bdev_file_hand_over(struct plx_bdev *bdev, struct plx_record *record,
+			    struct plx_error *error)
+{
+	plx_record_put_fd(record, "file", plx_bdev_file_of(bdev)->fd);
+	return 0;
+}
+
+void plx_bdev_file_carry(struct plx_bdev *bdev, struct plx_record *record)
+{
+	plx_record_carry(record, "has_lost_writes", plx_bdev_file_of(bdev)->has_lost_writes);
 }

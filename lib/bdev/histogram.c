@@ -13,7 +13,7 @@ static unsigned range_of(unsigned granularity, uint64_t ticks)
 	return ticks >> granularity ? 64 - __builtin_clzl(ticks >> granularity) : 0;
 }
 
-static size_t bucket_count(const struct bdev_histogram *histogram)
+size_t bdev_histogram_bucket_count(const struct bdev_histogram *histogram)
 {
 	return (size_t)(histogram->max_range - histogram->min_range + 1) << histogram->granularity;
 }
@@ -21,7 +21,7 @@ static size_t bucket_count(const struct bdev_histogram *histogram)
 struct bdev_histogram *bdev_histogram_like(const struct bdev_histogram *model)
 {
 	struct bdev_histogram *histogram =
-		calloc(1, sizeof(*model) + bucket_count(model) * sizeof(model->buckets[0]));
+		calloc(1, sizeof(*model) + bdev_histogram_bucket_count(model) * sizeof(model->buckets[0]));
 
 	if (histogram)
 		*histogram = *model;
@@ -36,7 +36,7 @@ void bdev_histogram_record(struct bdev_histogram *histogram, enum plx_io_type ty
 	if (!(histogram->types & PLX_IO_BIT(type)))
 		return;
 	if (range > histogram->max_range)
-		bucket = bucket_count(histogram) - 1;
+		bucket = bdev_histogram_bucket_count(histogram) - 1;
 	else if (range >= histogram->min_range)
 		bucket = (size_t)(range - histogram->min_range) << granularity |
 			 (ticks >> (range ? range - 1 : 0) & ((1U << granularity) - 1));
@@ -45,7 +45,7 @@ void bdev_histogram_record(struct bdev_histogram *histogram, enum plx_io_type ty
 
 void bdev_histogram_add(struct bdev_histogram *sum, const struct bdev_histogram *histogram)
 {
-	for (size_t i = 0; i < bucket_count(sum); i++)
+	for (size_t i = 0; i < bdev_histogram_bucket_count(sum); i++)
 		sum->buckets[i] += histogram->buckets[i];
 }
 
@@ -64,8 +64,7 @@ static void exchange(void *arg)
 	bdev_choose_path(visit->channel);
 }
 
-/* Gives the device and its channels empty histograms like `model`, or none for NULL. */
-static bool install(struct bdev_core *core, const struct bdev_histogram *model)
+bool bdev_histogram_install(struct bdev_core *core, const struct bdev_histogram *model)
 {
 	free(core->histogram);
 	core->histogram = model ? bdev_histogram_like(model) : NULL;
@@ -103,9 +102,9 @@ json_t *rpc_bdev_enable_histogram(const struct rpc_bdev_enable_histogram *params
 	if (params->min_nsec >= params->max_nsec)
 		return plx_rpc_fail(error, -EINVAL, "out_of_range", "min_nsec",
 				    "min_nsec must be less than max_nsec.");
-	if (install(core, params->enable ? &model : NULL))
+	if (bdev_histogram_install(core, params->enable ? &model : NULL))
 		return json_true();
-	install(core, NULL);
+	bdev_histogram_install(core, NULL);
 	return plx_rpc_status(plx_fail_no_memory(error));
 }
 
@@ -158,7 +157,7 @@ json_t *rpc_bdev_get_histogram(const struct rpc_bdev_get_histogram *params, stru
 
 	json_t *result = json_pack(
 		"{so si si si so}", "histogram",
-		base64((const uint8_t *)sum->buckets, bucket_count(sum) * sizeof(sum->buckets[0])),
+		base64((const uint8_t *)sum->buckets, bdev_histogram_bucket_count(sum) * sizeof(sum->buckets[0])),
 		"granularity", sum->granularity, "min_range", sum->min_range, "max_range",
 		sum->max_range, "tsc_rate", plx_json_u64(plx_ticks_per_second()));
 	free(sum);

@@ -202,6 +202,9 @@ void bdev_qos_refresh(struct plx_bdev_channel *channel);
 /* True if it has taken the I/O, to dispatch it later. */
 bool bdev_qos_throttle(struct plx_bdev_channel *channel, struct plx_bdev_io *io);
 void bdev_qos_take_all(struct plx_bdev_channel *channel, struct plx_list *ios);
+/* Dispatches all that waits, and leaves the limits in debt for it. */
+void bdev_qos_release_all(struct plx_bdev_channel *channel);
+extern const char *const bdev_limit_names[BDEV_LIMIT_COUNT];
 json_t *bdev_qos_describe(const struct bdev_core *core);
 void bdev_qos_save(const struct bdev_core *core, json_t *config);
 
@@ -211,6 +214,9 @@ void bdev_stats_add(struct bdev_stats *sum, const struct bdev_stats *stats);
 /* histogram.c */
 /* An empty one of the same shape. */
 struct bdev_histogram *bdev_histogram_like(const struct bdev_histogram *model);
+size_t bdev_histogram_bucket_count(const struct bdev_histogram *histogram);
+/* Gives the device and its channels empty histograms like `model`, or none for NULL. */
+bool bdev_histogram_install(struct bdev_core *core, const struct bdev_histogram *model);
 void bdev_histogram_record(struct bdev_histogram *histogram, enum plx_io_type type, uint64_t ticks);
 void bdev_histogram_add(struct bdev_histogram *sum, const struct bdev_histogram *histogram);
 
@@ -218,6 +224,11 @@ void bdev_histogram_add(struct bdev_histogram *sum, const struct bdev_histogram 
 extern struct plx_list bdev_modules;
 void bdev_examine_new(struct bdev_core *core);
 void bdev_examine_save(json_t *config);
+
+/* handover.c */
+extern uint64_t bdev_change_count; /* of devices that came, went or were resized */
+/* In a takeover, gives a device the UUID and size that its users know. */
+void bdev_inherit_identity(struct plx_bdev_info *info);
 
 /* stack.c */
 void bdev_stacks_build_on(const struct bdev_core *core);

@@ -165,6 +165,14 @@ static void describe(struct plx_bdev *bdev, json_t *driver_specific)
 }
 
 /* A range's reset waits for its own I/O and leaves the base alone, which its neighbours share. */
+static void carry(struct plx_bdev *bdev, struct plx_record *record)
+{
+	const struct plx_bdev_stack *stack = bdev_layer_of(bdev)->stack;
+
+	if (stack->type->carry)
+		stack->type->carry(stack->params, record);
+}
+
 const struct plx_bdev_ops bdev_range_ops = {
 	.submit = plx_bdev_layer_forward,
 	.lend = range_lend,
@@ -174,6 +182,7 @@ const struct plx_bdev_ops bdev_range_ops = {
 	.channel_close = close_channel,
 	.destroy = bdev_layer_destroy,
 	.describe = describe,
+	.hand_over = plx_bdev_hand_over_nothing,
 };
 
 const struct plx_bdev_ops bdev_filter_ops = {
@@ -184,4 +193,6 @@ const struct plx_bdev_ops bdev_filter_ops = {
 	.reset = filter_reset,
 	.destroy = bdev_layer_destroy,
 	.describe = describe,
+	.hand_over = plx_bdev_hand_over_nothing,
+	.carry = carry,
 };

@@ -21,7 +21,7 @@ enum {
 	IOPS_STEP = 1000,
 };
 
-static const char *const limit_names[BDEV_LIMIT_COUNT] = { "rw_ios_per_sec", "rw_mbytes_per_sec",
+const char *const bdev_limit_names[BDEV_LIMIT_COUNT] = { "rw_ios_per_sec", "rw_mbytes_per_sec",
 							   "r_mbytes_per_sec", "w_mbytes_per_sec" };
 static uint64_t burst_ticks, batch_ticks;
 
@@ -143,12 +143,30 @@ void bdev_qos_take_all(struct plx_bdev_channel *channel, struct plx_list *ios)
 	}
 }
 
+void bdev_qos_release_all(struct plx_bdev_channel *channel)
+{
+	struct plx_list due = PLX_LIST_INIT(due);
+
+	for (size_t i = 0; i < PLX_COUNT_OF(channel->throttles); i++) {
+		struct bdev_throttle *throttle = &channel->throttles[i];
+
+		plx_list_for_each(struct plx_bdev_io, io, &throttle->ios, link) {
+			if (&io->link != throttle->ios.next)
+				book(throttle, io);
+			count_release(&channel->stats, io);
+		}
+	}
+	bdev_qos_take_all(channel, &due);
+	for (struct plx_bdev_io *io; (io = plx_list_pop(&due, struct plx_bdev_io, link));)
+		bdev_settle(io, bdev_dispatch(channel, io));
+}
+
 json_t *bdev_qos_describe(const struct bdev_core *core)
 {
 	json_t *limits = json_object();
 
 	for (int limit = 0; limit < BDEV_LIMIT_COUNT; limit++)
-		json_object_set_new(limits, limit_names[limit],
+		json_object_set_new(limits, bdev_limit_names[limit],
 				    plx_json_u64(core->qos.per_second[limit]));
 	return limits;
 }

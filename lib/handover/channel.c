@@ -7,16 +7,14 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <stdio.h>
+#include <pollux/util_unix.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 enum {
-	BATCH_FDS = 253, /* the kernel's limit */
 	MAX_FDS = 1 << 20,
 	STOP_CHECK_MS = 50,
 };
@@ -24,11 +22,6 @@ enum {
 struct header {
 	char magic[PLX_HANDOVER_MAGIC_BYTES];
 	uint32_t format, type, fd_count;
-};
-
-union control {
-	struct cmsghdr header;
-	char space[CMSG_SPACE(BATCH_FDS * sizeof(int))];
 };
 
 void channel_set_deadline(struct channel *channel, uint64_t from_now_ms)
@@ -46,17 +39,11 @@ static int fail_gone(const struct channel *channel, struct plx_error *error)
 static int send_piece(struct channel *channel, void *data, size_t bytes, const int *fds,
 		      unsigned fd_count, struct plx_error *error)
 {
-	size_t fd_bytes = fd_count * sizeof(int);
-	union control control = { .space = { 0 } };
-	struct msghdr message = { .msg_iov = &(struct iovec){ data, bytes },
-				  .msg_iovlen = 1,
-				  .msg_control = &control,
-				  .msg_controllen = CMSG_SPACE(fd_bytes) };
+	ssize_t sent = plx_unix_send(channel->fd, &(struct iovec){ data, bytes }, 1, fds, fd_count);
 
-	control.header = (struct cmsghdr){ CMSG_LEN(fd_bytes), SOL_SOCKET, SCM_RIGHTS };
-	memcpy(CMSG_DATA(&control.header), fds, fd_bytes);
-	if (sendmsg(channel->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) == (ssize_t)bytes)
+	if (sent == (ssize_t)bytes)
 		return 0;
+	errno = sent < 0 ? (int)-sent : EAGAIN;
 	if (errno == EPIPE || errno == ECONNRESET)
 		return fail_gone(channel, error);
 	return plx_fail_errno(error, NULL, "Cannot pass descriptors");
@@ -86,9 +73,9 @@ int channel_send(struct channel *channel, enum message_type type, struct plx_rec
 	int result = body ? plx_record_encode(body, &image, error) : 0;
 
 	result = result ?: send_header(channel, type, &image, error);
-	for (unsigned at = 0; !result && at < image.fd_count; at += BATCH_FDS)
+	for (unsigned at = 0; !result && at < image.fd_count; at += PLX_UNIX_MAX_FDS)
 		result = send_piece(channel, &zero, 1, image.fds + at,
-				    plx_min(image.fd_count - at, BATCH_FDS), error);
+				    plx_min(image.fd_count - at, PLX_UNIX_MAX_FDS), error);
 	return result;
 }
 
@@ -104,7 +91,7 @@ void channel_send_failure(struct channel *channel, const struct plx_error *error
 
 /* ---- Receiving ---- */
 
-static int await_input(struct channel *channel, struct plx_error *error)
+int channel_await_input(struct channel *channel, struct plx_error *error)
 {
 	for (int ready = 0; ready <= 0;) {
 		uint64_t now = plx_ticks();
@@ -127,44 +114,24 @@ static int await_input(struct channel *channel, struct plx_error *error)
 	return 0;
 }
 
-static unsigned collect_fds(struct msghdr *message, int *fds)
-{
-	const struct cmsghdr *header = CMSG_FIRSTHDR(message);
-
-	if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
-		return 0;
-	memcpy(fds, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
-	return (header->cmsg_len - CMSG_LEN(0)) / sizeof(int);
-}
-
 /* Gives exactly that many bytes and descriptors, or none. A piece is never cut up on its way. */
 static int receive_piece(struct channel *channel, void *data, size_t bytes, int *fds,
 			 unsigned fd_count, struct plx_error *error)
 {
-	union control control;
-	struct msghdr message = { .msg_iov = &(struct iovec){ data, bytes },
-				  .msg_iovlen = 1,
-				  .msg_control = &control,
-				  .msg_controllen = sizeof(control) };
-	int received[BATCH_FDS + 1];
+	unsigned count = 0;
 	ssize_t got;
 
-	while ((got = recvmsg(channel->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC)) < 0 &&
-	       errno == EAGAIN) {
-		if (await_input(channel, error))
+	while ((got = plx_unix_receive(channel->fd, data, bytes, fds, &count, fd_count)) == -EAGAIN) {
+		if (channel_await_input(channel, error))
 			return error->code;
 	}
-	if (got <= 0)
-		return fail_gone(channel, error);
-
-	unsigned count = collect_fds(&message, received);
-	if (got == (ssize_t)bytes && count == fd_count) {
-		memcpy(fds, received, count * sizeof(int));
+	if (got == (ssize_t)bytes && count == fd_count)
 		return 0;
-	}
 	while (count)
-		close(received[--count]);
-	if (message.msg_flags & MSG_CTRUNC)
+		close(fds[--count]);
+	if (got <= 0 && got != -EMFILE)
+		return fail_gone(channel, error);
+	if (got == -EMFILE)
 		return plx_fail(error, -EMFILE, "too_many_files", NULL,
 				"There is no room for the handover's descriptors. Raise ulimit -n.");
 	return plx_fail(error, -EPROTO, "bad_handover", NULL,
@@ -197,7 +164,7 @@ static int receive_fds(struct channel *channel, struct plx_record_image *image, 
 	if (!image->fds)
 		return plx_fail_no_memory(error);
 	while (image->fd_count < total) {
-		unsigned count = plx_min(total - image->fd_count, BATCH_FDS);
+		unsigned count = plx_min(total - image->fd_count, PLX_UNIX_MAX_FDS);
 		char byte;
 
 		if (receive_piece(channel, &byte, 1, image->fds + image->fd_count, count, error))
@@ -253,9 +220,4 @@ int channel_receive(struct channel *channel, enum message_type type, struct plx_
 		      plx_record_get_text(root, "hint"));
 	plx_record_free(root);
 	return -ECANCELED;
-}
-
-int channel_await_end(struct channel *channel, struct plx_error *error)
-{
-	return await_input(channel, error);
 }

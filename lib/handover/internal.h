@@ -57,8 +57,8 @@ void channel_send_failure(struct channel *channel, const struct plx_error *error
 /* Fails on another type of message: with the peer's own reason, if it gives one. */
 int channel_receive(struct channel *channel, enum message_type type, struct plx_record **body,
 		    struct plx_error *error);
-/* Until the peer closes its end. */
-int channel_await_end(struct channel *channel, struct plx_error *error);
+/* Until the peer sends more, or closes its end. */
+int channel_await_input(struct channel *channel, struct plx_error *error);
 
 /* ---- verdict.c: a word in shared memory, which the first daemon to write decides ---- */
 

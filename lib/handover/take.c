@@ -3,13 +3,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pollux/util_unix.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 enum {
@@ -59,18 +57,13 @@ static void reach(const char *step)
 
 static int connect_to(struct channel *channel, const char *path, struct plx_error *error)
 {
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-
-	snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
-	channel->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-	if (channel->fd >= 0 && !connect(channel->fd, &address, sizeof(address)))
-		return 0;
-	if (errno == ENOENT || errno == ECONNREFUSED)
+	channel->fd = plx_unix_connect(path, "takeover", error);
+	if (channel->fd == -ENOENT || channel->fd == -ECONNREFUSED)
 		return plx_fail(error, -ENOENT, "no_daemon", "takeover",
 				"No daemon is running at %s. Give its -r, or start without "
 				"--takeover.",
 				path);
-	return plx_fail_errno(error, "takeover", "Cannot reach the daemon at %s", path);
+	return channel->fd < 0 ? channel->fd : 0;
 }
 
 static int send_hello(struct channel *channel, const struct plx_handover_limits *limits,
@@ -151,7 +144,7 @@ static void finish(struct channel *channel)
 	struct plx_error error;
 
 	channel_set_deadline(channel, PLX_DRAIN_TIMEOUT_MS);
-	if (channel_await_end(channel, &error) == -ETIMEDOUT)
+	if (channel_await_input(channel, &error) == -ETIMEDOUT)
 		plx_log_warning("Takeover: the old daemon serves nothing, but has not left");
 	handover_finish();
 }

@@ -2,7 +2,9 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
+#include <pollux/handover_daemon.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -29,12 +31,13 @@ struct rpc_connection {
 	struct buffer input, output;
 	struct rpc_scanner scanner;
 	unsigned holders, left_in_a_row;
-	bool is_reading, input_has_ended;
+	bool is_reading, has_spoken, input_has_ended;
 };
 
 static struct plx_list connections = PLX_LIST_INIT(connections);
 static unsigned open_count, holder_count;
-static bool is_stopping;
+static bool is_stopping, is_paused;
+static void (*answer_takeover)(int fd);
 
 static size_t buffer_bytes(const struct buffer *buffer)
 {
@@ -103,7 +106,8 @@ static void flush(struct rpc_connection *connection)
 
 static bool wants_input(const struct rpc_connection *connection)
 {
-	return !connection->input_has_ended && buffer_bytes(&connection->output) < MAX_UNSENT_BYTES;
+	return !connection->input_has_ended && !is_paused &&
+	       buffer_bytes(&connection->output) < MAX_UNSENT_BYTES;
 }
 
 static void start_reader(struct rpc_connection *connection)
@@ -207,12 +211,32 @@ static bool serve_next(struct rpc_connection *connection)
 	return true;
 }
 
+/* Returns false until it is known to speak JSON. It peeks: a hello comes with a descriptor. */
+static bool screen(struct rpc_connection *connection)
+{
+	char start[PLX_HANDOVER_MAGIC_BYTES];
+	ssize_t got = recv(connection->fd, start, sizeof(start), MSG_PEEK);
+
+	if (got < 0 && errno == EAGAIN && connection->watch)
+		return false;
+	connection->has_spoken = true;
+	if (got != sizeof(start) || memcmp(start, PLX_HANDOVER_MAGIC, sizeof(start)) != 0)
+		return true;
+	int fd = fcntl(connection->fd, F_DUPFD_CLOEXEC, 0);
+	if (fd >= 0)
+		answer_takeover(fd);
+	connection->input_has_ended = true;
+	return false;
+}
+
 /* Returns true if more arrived. */
 static bool receive(struct rpc_connection *connection)
 {
 	struct buffer *input = &connection->input;
 	struct plx_error error;
 
+	if (answer_takeover && !connection->has_spoken && !screen(connection))
+		return false;
 	if (!buffer_reserve(input, READ_BYTES / 2)) {
 		plx_fail_no_memory(&error);
 		end_with_error(connection, &error);
@@ -260,22 +284,34 @@ static void on_ready(void *arg)
 	settle(connection);
 }
 
-void rpc_connection_open(int fd)
+/* Takes `fd`. Returns NULL with errno set. */
+static struct rpc_connection *create(int fd)
 {
 	struct rpc_connection *connection = calloc(1, sizeof(*connection));
 
-	if (!connection || !(connection->watch = plx_watch_start(fd, 0, on_ready, connection))) {
-		plx_log_limited(PLX_LOG_ERROR, "Cannot take an RPC connection: %s",
-				strerror(errno));
+	if (connection)
+		connection->watch = plx_watch_start_gated(fd, 0, on_ready, connection);
+	if (!connection || !connection->watch) {
 		free(connection);
 		close(fd);
-		return;
+		return NULL;
 	}
 	connection->fd = fd;
 	connection->reader.run = read_requests;
 	plx_list_append(&connections, &connection->link);
 	open_count++;
-	start_reader(connection);
+	return connection;
+}
+
+void rpc_connection_open(int fd)
+{
+	struct rpc_connection *connection = create(fd);
+
+	if (connection)
+		start_reader(connection);
+	else
+		plx_log_limited(PLX_LOG_ERROR, "Cannot take an RPC connection: %s",
+				strerror(errno));
 }
 
 unsigned rpc_connections_count(void)
@@ -306,4 +342,67 @@ void rpc_connections_stop(void)
 		give_up_replies(connection);
 		settle(connection);
 	}
+}
+
+/* ---- A takeover ---- */
+
+void plx_rpc_server_on_takeover(void (*answer)(int fd))
+{
+	answer_takeover = answer;
+}
+
+void rpc_connections_pause(void)
+{
+	is_paused = true;
+}
+
+bool rpc_connections_are_idle(void)
+{
+	return !holder_count;
+}
+
+void plx_rpc_server_resume(void)
+{
+	is_paused = false;
+	plx_list_for_each_safe(struct rpc_connection, connection, &connections, link) {
+		start_reader(connection);
+		settle(connection);
+	}
+}
+
+static bool carry_buffer(struct buffer *buffer, struct plx_record *record, const char *key)
+{
+	size_t bytes = buffer_bytes(buffer);
+
+	if (bytes)
+		plx_record_put_bytes(record, key, buffer->data + buffer->start, bytes);
+	if (!plx_record_is_incoming(record))
+		return true;
+	const char *text = plx_record_get_bytes(record, key, &bytes);
+	return !bytes || !buffer_append(text, bytes, buffer);
+}
+
+static bool carry(struct rpc_connection *connection, struct plx_record *record)
+{
+	plx_record_carry(record, "has_spoken", connection->has_spoken);
+	plx_record_carry(record, "input_has_ended", connection->input_has_ended);
+	return carry_buffer(&connection->input, record, "input") &&
+	       carry_buffer(&connection->output, record, "output");
+}
+
+void rpc_connections_export(struct plx_record *record)
+{
+	plx_list_for_each(struct rpc_connection, connection, &connections, link) {
+		struct plx_record *client = plx_record_add(record, "client");
+
+		plx_record_put_fd(client, "socket", connection->fd);
+		carry(connection, client);
+	}
+}
+
+bool rpc_connection_import(struct plx_record *record)
+{
+	struct rpc_connection *connection = create(plx_record_take_fd(record, "socket"));
+
+	return connection && carry(connection, record);
 }

@@ -1,6 +1,7 @@
 /* What the files of lib/rpc share. */
 #pragma once
 
+#include <pollux/handover.h>
 #include <pollux/rpc_method.h>
 #include <pollux/rpc_server.h>
 
@@ -94,6 +95,13 @@ void rpc_connection_send(struct rpc_connection *connection, json_t *reply);
 unsigned rpc_connections_count(void);
 void rpc_connections_stop(void);
 bool rpc_connections_are_stopping(void);
+/* For a takeover. While they are paused no request begins, and what is unread goes with them. */
+void rpc_connections_pause(void);
+bool rpc_connections_are_idle(void);
+void rpc_connections_export(struct plx_record *record);
+/* Returns false with errno set. */
+bool rpc_connection_import(struct plx_record *record);
+void rpc_server_export(struct plx_record *record);
 
 /*
  * Runs a request or a batch, which it borrows. Yields, and may leave waiting calls behind; it

@@ -74,6 +74,20 @@ static int listen_at_path(struct plx_error *error)
 	return 0;
 }
 
+void rpc_server_export(struct plx_record *record)
+{
+	plx_record_put_fd(record, "listener", listen_fd);
+	plx_record_put_fd(record, "lock", lock_fd);
+}
+
+static int inherit(struct plx_record *record)
+{
+	listen_fd = plx_record_take_fd(record, "listener");
+	lock_fd = plx_record_take_fd(record, "lock");
+	rpc_connections_pause();
+	return 0;
+}
+
 int plx_rpc_server_open(const char *path, const char *allowed, struct plx_error *error)
 {
 	if (!*path || strlen(path) >= sizeof(address.sun_path))
@@ -84,6 +98,8 @@ int plx_rpc_server_open(const char *path, const char *allowed, struct plx_error 
 		return -ENOMEM;
 	snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
 	snprintf(lock_path, sizeof(lock_path), "%s.lock", path);
+	if (plx_handover_is_incoming())
+		return inherit(plx_handover_inherited("rpc"));
 	lock_fd = plx_file_lock(lock_path);
 	if (lock_fd < 0 && errno == EWOULDBLOCK)
 		return plx_fail(error, -EADDRINUSE, "socket_in_use", "rpc-socket",
@@ -97,7 +113,7 @@ int plx_rpc_server_open(const char *path, const char *allowed, struct plx_error 
 int plx_rpc_server_start(struct plx_error *error)
 {
 	keep_spares();
-	watch = plx_watch_start(listen_fd, EPOLLIN, accept_client, NULL);
+	watch = plx_watch_start_gated(listen_fd, EPOLLIN, accept_client, NULL);
 	return watch ? 0 : plx_fail_errno(error, NULL, "Cannot serve %s", address.sun_path);
 }
 

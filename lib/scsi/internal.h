@@ -11,7 +11,7 @@
 
 /* What stands between a nexus and its next command: one word, so that I/O tests it once. */
 enum scsi_gate {
-	/* Unit attentions, in the order in which they are reported. */
+	/* Unit attentions, in the order in which they are reported. A handover has these bits. */
 	GATE_POWERED_ON = 1 << 0,
 	GATE_UNIT_WAS_RESET = 1 << 1,
 	GATE_NEXUS_WAS_LOST = 1 << 2,
@@ -144,6 +144,9 @@ static inline void scsi_finish(struct plx_scsi_command *command, enum plx_scsi_r
 }
 
 typedef enum plx_scsi_result scsi_handler(struct plx_scsi_command *command);
+
+/* nexus.c */
+extern struct plx_list scsi_units;
 
 /* dispatch.c */
 scsi_handler scsi_dispatch;

@@ -3,11 +3,11 @@
 
 #include <stdlib.h>
 
-static struct plx_list units = PLX_LIST_INIT(units);
+struct plx_list scsi_units = PLX_LIST_INIT(scsi_units);
 
 static struct scsi_unit *find_or_create_unit(const struct plx_bdev_info *disk)
 {
-	plx_list_for_each(struct scsi_unit, unit, &units, link) {
+	plx_list_for_each(struct scsi_unit, unit, &scsi_units, link) {
 		if (unit->disk == disk)
 			return unit;
 	}
@@ -17,7 +17,7 @@ static struct scsi_unit *find_or_create_unit(const struct plx_bdev_info *disk)
 	unit->disk = disk;
 	plx_list_init(&unit->nexuses);
 	plx_list_init(&unit->managed);
-	plx_list_append(&units, &unit->link);
+	plx_list_append(&scsi_units, &unit->link);
 	return unit;
 }
 

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <pollux/handover.h>
 #include <pollux/rpc_file.h>
 #include <stdlib.h>
 
@@ -147,7 +148,8 @@ int plx_scsi_nexus_keep_reservations(struct plx_scsi_nexus *nexus, const char *p
 
 	if (code || unit->file)
 		return code;
-	code = load(path, unit->disk, &state, error);
+	/* The old daemon still writes the file, and hands over what it holds. */
+	code = plx_handover_is_incoming() ? 0 : load(path, unit->disk, &state, error);
 	/* Again, since loading yields. */
 	if (!code)
 		code = check_unit(unit, path, error);

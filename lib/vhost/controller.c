@@ -206,6 +206,15 @@ int vhost_controller_delete(const char *name, struct plx_error *error)
 			"A VM is connected to '%s'. Stop it, or unplug the device, first.", name);
 }
 
+void plx_vhost_for_each(const struct plx_vhost_type *type,
+			void (*visit)(struct plx_vhost_controller *controller, void *arg), void *arg)
+{
+	plx_list_for_each(struct vhost_controller, controller, &vhost_controllers, link) {
+		if (controller->public.type == type)
+			visit(&controller->public, arg);
+	}
+}
+
 static struct vhost_controller *first_of(const struct plx_vhost_type *type)
 {
 	plx_list_for_each(struct vhost_controller, controller, &vhost_controllers, link) {

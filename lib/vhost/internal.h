@@ -94,8 +94,10 @@ void vhost_stop_listening(struct vhost_controller *controller);
 
 /* ---- session.c ---- */
 
-/* Takes the connected socket, even if it fails. */
-void vhost_session_create(struct vhost_controller *controller, int fd);
+extern unsigned vhost_next_session_serial;
+
+/* Takes the connected socket, even if it fails with NULL. */
+struct vhost_session *vhost_session_create(struct vhost_controller *controller, int fd);
 /* The session goes soon after, in its own task. */
 void vhost_session_disconnect(struct vhost_session *session);
 bool vhost_session_is_disconnected(const struct vhost_session *session);
@@ -103,6 +105,11 @@ bool vhost_session_is_disconnected(const struct vhost_session *session);
 bool vhost_send(int socket, const struct vhost_user_header *header, const void *payload, int fd);
 /* Closes `*fd`, unless it is -1, and stores `replacement` there. */
 void vhost_replace_fd(int *fd, int replacement);
+
+/* ---- handover.c ---- */
+
+/* Returns the old daemon's listening socket, or a negative errno. */
+int vhost_inherit_listener(const struct vhost_controller *controller, struct plx_error *error);
 
 /* ---- messages.c ---- */
 
@@ -116,6 +123,8 @@ int vhost_ring_get(struct vhost_session *session, unsigned index, struct vhost_r
 /* These two yield, until every request in flight has completed. */
 void vhost_ring_stop(struct vhost_session *session, struct vhost_ring *ring);
 void vhost_rings_stop(struct vhost_session *session);
+/* Yields. Gives a ring its queue, which does not run yet. */
+int vhost_ring_build(struct vhost_session *session, unsigned index, struct plx_error *error);
 /* Yields. Runs every ring that has all it needs. */
 void vhost_rings_run(struct vhost_session *session);
 /* Has running rings take up the present memory map, log, descriptors and coalescing. */

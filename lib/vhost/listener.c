@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <pollux/util_unix.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -72,66 +73,28 @@ static void on_connection(void *arg)
 	}
 }
 
-/* Removes the socket of a process that has died, and nothing else. */
-static int clear_path(const struct sockaddr_un *address, struct plx_error *error)
-{
-	const char *path = address->sun_path;
-	struct stat status;
-
-	if (lstat(path, &status))
-		return 0;
-	if (!S_ISSOCK(status.st_mode))
-		return plx_fail(error, -EEXIST, "path_in_use", "ctrlr",
-				"'%s' exists and is not a socket. Move it, or choose another name.",
-				path);
-
-	int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	if (probe < 0)
-		return plx_fail_errno(error, NULL, "Cannot create a socket");
-
-	bool is_stale = connect(probe, address, sizeof(*address)) && errno == ECONNREFUSED;
-	close(probe);
-	if (!is_stale)
-		return plx_fail(error, -EADDRINUSE, "path_in_use", "ctrlr",
-				"Another process listens on '%s'. Stop it, or choose another name.",
-				path);
-	unlink(path);
-	return 0;
-}
-
-static int start_listening(struct vhost_controller *controller, int fd, struct plx_error *error)
-{
-	const char *path = controller->address.sun_path;
-
-	if (bind(fd, &controller->address, sizeof(controller->address)))
-		return plx_fail_errno(error, "ctrlr", "Cannot create the socket '%s'", path);
-	if (!listen(fd, VHOST_MAX_SESSIONS))
-		controller->watch = plx_watch_start(fd, EPOLLIN, on_connection, controller);
-	if (controller->watch)
-		return 0;
-
-	int result = plx_fail_errno(error, "ctrlr", "Cannot listen on '%s'", path);
-	unlink(path);
-	return result;
-}
-
 int plx_vhost_controller_listen(struct plx_vhost_controller *controller, struct plx_error *error)
 {
 	struct vhost_controller *own = vhost_controller_of(controller);
+	const char *path = own->address.sun_path;
 
 	if (own->watch)
 		return plx_fail(error, -EALREADY, "already_started", "ctrlr",
 				"Controller '%s' has already been started.", controller->name);
 
-	int result = clear_path(&own->address, error);
-	if (result)
-		return result;
-	own->listen_fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	bool inherits = plx_handover_is_incoming();
+	own->listen_fd = inherits ? vhost_inherit_listener(own, error)
+				  : plx_unix_listen(path, VHOST_MAX_SESSIONS, "ctrlr", error);
 	if (own->listen_fd < 0)
-		return plx_fail_errno(error, NULL, "Cannot create a socket");
-	result = start_listening(own, own->listen_fd, error);
-	if (result)
-		close(own->listen_fd);
+		return own->listen_fd;
+	own->watch = plx_watch_start_gated(own->listen_fd, EPOLLIN, on_connection, own);
+	if (own->watch)
+		return 0;
+
+	int result = plx_fail_errno(error, "ctrlr", "Cannot listen on '%s'", path);
+	if (!inherits)
+		unlink(path);
+	close(own->listen_fd);
 	return result;
 }
 
@@ -142,7 +105,7 @@ bool plx_vhost_controller_is_listening(const struct plx_vhost_controller *contro
 
 void vhost_refuse_connections(struct vhost_controller *controller)
 {
-	if (controller->watch && !controller->is_closing)
+	if (controller->watch && !controller->is_closing && !plx_handover_is_incoming())
 		unlink(controller->address.sun_path);
 	controller->is_closing = true;
 }

@@ -195,6 +195,22 @@ void vhost_queue_stop_taking(struct vhost_queue *queue)
 	plx_poller_stop(&queue->poller);
 }
 
+void vhost_queue_pause(struct vhost_queue *queue)
+{
+	queue->is_paused |= queue->is_taking;
+	vhost_queue_stop_taking(queue);
+}
+
+void vhost_queue_resume(struct vhost_queue *queue, int kick_fd)
+{
+	queue->is_taking = queue->is_paused;
+	queue->is_paused = false;
+	if (!queue->is_taking)
+		return;
+	plx_poller_start(&queue->poller, &poller_ops, kick_fd);
+	queue->layout->ask_for_kicks(queue, false);
+}
+
 void vhost_queue_finish(struct vhost_queue *queue)
 {
 	if (queue->interrupt_timer.is_pending)

@@ -61,6 +61,7 @@ struct vhost_queue {
 	uint16_t size, next_available, next_used;
 	bool has_event_index;
 	bool is_taking; /* false once it is stopping or broken */
+	bool is_paused; /* it was taking, and is to again */
 	uint32_t demand;
 	struct vhost_queue_settings settings;
 	struct plx_guest_region recent_region;
@@ -98,6 +99,9 @@ void vhost_queue_free(struct vhost_queue *queue);
 /* With `may_recover`, in-flight records that are in use count for more than `base`. */
 void vhost_queue_start(struct vhost_queue *queue, int kick_fd, uint16_t base, bool may_recover);
 void vhost_queue_configure(struct vhost_queue *queue, const struct vhost_queue_settings *settings);
+/* Stops taking for a while. Once it is drained, it may resume on any reactor. */
+void vhost_queue_pause(struct vhost_queue *queue);
+void vhost_queue_resume(struct vhost_queue *queue, int kick_fd);
 /* First take no more; then, once nothing is in flight, leave the ring fit for a successor. */
 void vhost_queue_stop_taking(struct vhost_queue *queue);
 void vhost_queue_finish(struct vhost_queue *queue);

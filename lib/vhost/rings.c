@@ -112,7 +112,7 @@ static void start_there(void *arg)
 	vhost_queue_start(ring->queue, ring->kick_fd, ring->base, !ring->has_run);
 }
 
-static int start(struct vhost_session *session, unsigned index, struct plx_error *error)
+int vhost_ring_build(struct vhost_session *session, unsigned index, struct plx_error *error)
 {
 	struct vhost_ring *ring = session->rings[index];
 	struct vhost_queue *queue = vhost_queue_new(vhost_type_of(session), ring->size);
@@ -127,7 +127,17 @@ static int start(struct vhost_session *session, unsigned index, struct plx_error
 	}
 	ring->queue = queue;
 	plx_list_append(&session->public.controller->queues, &queue->public.link);
-	plx_reactor_call(queue->public.reactor, start_there, ring);
+	return 0;
+}
+
+static int start(struct vhost_session *session, unsigned index, struct plx_error *error)
+{
+	struct vhost_ring *ring = session->rings[index];
+	int result = vhost_ring_build(session, index, error);
+
+	if (result)
+		return result;
+	plx_reactor_call(ring->queue->public.reactor, start_there, ring);
 	ring->has_run = true;
 	return 0;
 }

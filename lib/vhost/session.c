@@ -8,6 +8,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+unsigned vhost_next_session_serial;
+
 enum receipt { RECEIPT_WHOLE, RECEIPT_PARTIAL, RECEIPT_END };
 
 union control {
@@ -178,30 +180,30 @@ static void on_lost_memory(struct plx_guest_fault *fault)
 	shutdown(session->fd, SHUT_RD);
 }
 
-void vhost_session_create(struct vhost_controller *controller, int fd)
+struct vhost_session *vhost_session_create(struct vhost_controller *controller, int fd)
 {
-	static unsigned next_serial;
 	struct vhost_session *session = calloc(1, offsetof(struct vhost_session, public) +
 							  controller->public.type->session_bytes);
 
 	if (session)
-		session->watch = plx_watch_start(fd, EPOLLIN, on_readable, session);
+		session->watch = plx_watch_start_gated(fd, EPOLLIN, on_readable, session);
 	if (!session || !session->watch) {
 		plx_log_limited(PLX_LOG_ERROR, "vhost %s: no memory for a connection",
 				controller->public.name);
 		free(session);
 		close(fd);
-		return;
+		return NULL;
 	}
 	session->public.controller = &controller->public;
 	session->id = controller->next_session_id++;
-	session->serial = next_serial++;
+	session->serial = vhost_next_session_serial++;
 	session->fd = fd;
 	session->backend_fd = -1;
 	session->fault.notify = on_lost_memory;
 	plx_list_append(&controller->sessions, &session->link);
 	controller->session_count++;
 	plx_log_info("vhost %s: session %u has begun", controller->public.name, session->id);
+	return session;
 }
 
 void vhost_session_disconnect(struct vhost_session *session)

@@ -78,6 +78,47 @@ class Daemon(RpcClient):
             wait_for(self._answers, "the daemon to answer", timeout=60)
         return self
 
+    def start_successor(
+        self, *args: str | Path, argv: Sequence[str | Path] = (), stop_at: str = ""
+    ) -> subprocess.Popen[bytes]:
+        """Starts another daemon with --takeover, and its own command line unless `argv` is given.
+
+        With `stop_at`, the process stops itself at that step of the handover.
+        """
+        with self.log_path.open("ab") as log:
+            return subprocess.Popen(
+                [*(argv or self.argv), "--takeover", "--takeover-pause", "30", *args],
+                cwd=self.dir,
+                env={**self.env, "POLLUX_TAKEOVER_STOP_AT": stop_at},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def yield_to(self, successor: subprocess.Popen[bytes]) -> None:
+        """Checks that it exits well, and stands for the successor from then on."""
+        old = self.process
+        wait_for(lambda: (old.poll(), successor.poll()) != (None, None), "a takeover", timeout=90)
+        assert successor.poll() is None, f"exit status {successor.returncode}:\n{self.log}"
+        self._process = successor
+        assert old.returncode == 0, f"exit status {old.returncode}:\n{self.log}"
+        wait_for(self._answers, "the daemon to answer", timeout=60)
+
+    def take_over(self, *args: str | Path, argv: Sequence[str | Path] = ()) -> None:
+        """Replaces the process with a new one, by --takeover."""
+        self.yield_to(self.start_successor(*args, argv=argv))
+
+    def refused_takeover(self, *args: str | Path, argv: Sequence[str | Path] = ()) -> str:
+        """Tries a takeover that must fail, and returns what both daemons logged of it."""
+        logged = len(self.log)
+        successor = self.start_successor(*args, argv=argv)
+        try:
+            assert successor.wait(60) == 1, self.log
+        finally:
+            successor.kill()
+        wait_for(self._answers, "the daemon to answer", timeout=60)
+        return self.log[logged:]
+
     def _answers(self) -> bool:
         assert self.process.poll() is None, f"exit status {self.process.returncode}:\n{self.log}"
         try:

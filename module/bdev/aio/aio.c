@@ -213,6 +213,8 @@ static const struct plx_bdev_ops aio_ops = {
 	.destroy = plx_bdev_file_destroy,
 	.describe = describe,
 	.save = save,
+	.hand_over = plx_bdev_file_hand_over,
+	.carry = plx_bdev_file_carry,
 };
 
 json_t *rpc_bdev_aio_create(const struct rpc_bdev_aio_create *params, struct plx_error *error)

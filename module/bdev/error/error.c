@@ -235,11 +235,35 @@ static void describe(const struct plx_bdev_layer *layer, json_t *driver_specific
 			    json_pack("{ss}", "base_bdev", plx_bdev_stack_base_name(layer->stack)));
 }
 
+static void carry(void *params, struct plx_record *all)
+{
+	static const char *const keys[IO_TYPE(ALL)] = {
+		[IO_TYPE(READ)] = "read",
+		[IO_TYPE(WRITE)] = "write",
+		[IO_TYPE(FLUSH)] = "flush",
+		[IO_TYPE(UNMAP)] = "unmap",
+	};
+
+	for (unsigned kind = 0; kind < IO_TYPE(ALL); kind++) {
+		struct plx_record *record = plx_record_nest(all, keys[kind]);
+		struct rule *rule = &((struct disk *)params)->rules[kind];
+
+		plx_record_carry(record, "error_type", rule->asked.error_type);
+		plx_record_carry(record, "queue_depth", rule->asked.queue_depth);
+		plx_record_carry(record, "corrupt_offset", rule->asked.corrupt_offset);
+		plx_record_carry(record, "corrupt_value", rule->asked.corrupt_value);
+		plx_record_carry(record, "nvme_sct", rule->asked.nvme_sct);
+		plx_record_carry(record, "nvme_sc", rule->asked.nvme_sc);
+		plx_record_carry(record, "remaining", rule->remaining);
+	}
+}
+
 static const struct plx_bdev_stack_type error_type = {
 	.name = "error bdev",
 	.build = build,
 	.save = save,
 	.describe = describe,
+	.carry = carry,
 	.channel_bytes = sizeof(struct channel),
 	.init_channel = init_channel,
 	.submit = submit,

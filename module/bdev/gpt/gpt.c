@@ -156,6 +156,11 @@ static bool has_any_of_ours(const struct gpt_table *table)
 	return false;
 }
 
+static size_t table_bytes(const struct gpt_table *table)
+{
+	return sizeof(*table) + table->header.entry_count * sizeof(table->entries[0]);
+}
+
 static int find_partitions(struct plx_bdev_handle *handle, struct plx_error *error)
 {
 	const struct plx_bdev_info *info = plx_bdev_info(handle);
@@ -173,13 +178,46 @@ static int find_partitions(struct plx_bdev_handle *handle, struct plx_error *err
 	return result;
 }
 
+/* The disk is not read: what its users have written since must not change its partitions now. */
+static int inherit_partitions(const char *name, struct plx_error *error)
+{
+	size_t bytes;
+	const void *known = plx_record_get_bytes(plx_handover_inherited("gpt"), name, &bytes);
+	struct gpt_table *table = bytes < sizeof(*table) ? NULL : malloc(bytes);
+
+	/* If the old daemon had partitions here, the takeover fails for want of them. */
+	if (table && table_bytes(memcpy(table, known, bytes)) == bytes)
+		return plx_bdev_stack_create(&gpt_type, name, name, table, error);
+	free(table);
+	return 0;
+}
+
 static void examine(struct plx_bdev_handle *handle)
 {
 	struct plx_error error;
 
-	if (find_partitions(handle, &error))
+	if (plx_handover_is_incoming() ? inherit_partitions(plx_bdev_info(handle)->name, &error)
+				       : find_partitions(handle, &error))
 		plx_log_warning("Cannot serve partitions of the bdev %s: %s",
 				plx_bdev_info(handle)->name, error.hint);
 }
 
 PLX_BDEV_MODULE(gpt, .examine = examine);
+
+static void export_table(const struct plx_bdev_info *info, void *record)
+{
+	const struct plx_bdev_stack *stack = plx_bdev_stack_find(&gpt_type, info->name, NULL);
+
+	if (stack)
+		plx_record_put_bytes(record, info->name, plx_bdev_stack_params(stack),
+				     table_bytes(plx_bdev_stack_params(stack)));
+}
+
+static int export_tables(struct plx_record *record, struct plx_error *error)
+{
+	plx_bdev_for_each(export_table, record);
+	return 0;
+}
+
+/* After the block layer's part, which waits for the examinations that read these. */
+PLX_HANDOVER(gpt, .version = 1, .layer = PLX_HANDOVER_TRANSPORT, .plan.export_to = export_tables);

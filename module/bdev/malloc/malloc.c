@@ -102,6 +102,12 @@ static void save(struct plx_bdev *bdev, json_t *config)
 	rpc_bdev_malloc_create_save(config, &params);
 }
 
+static int hand_over(struct plx_bdev *bdev, struct plx_record *record, struct plx_error *error)
+{
+	plx_record_put_fd(record, "memory", disk_of(bdev)->ram.fd);
+	return 0;
+}
+
 static const struct plx_bdev_ops malloc_ops = {
 	.submit = submit,
 	.lend = lend,
@@ -109,6 +115,7 @@ static const struct plx_bdev_ops malloc_ops = {
 	.writes_at_once = plx_bdev_always_at_once,
 	.destroy = destroy,
 	.save = save,
+	.hand_over = hand_over,
 };
 
 static int create(const struct plx_bdev_info *info, struct plx_error *error)
@@ -125,9 +132,11 @@ static int create(const struct plx_bdev_info *info, struct plx_error *error)
 		.ops = &malloc_ops,
 		.skips_examine = true,
 	};
+	uint64_t bytes = info->num_blocks * info->block_size;
+	int fd = plx_record_take_fd(plx_bdev_inherited(info->name), "memory");
 	plx_control_unlock();
-	int result =
-		ram_create(&disk->ram, info->num_blocks * info->block_size, info->numa_node, error);
+	int result = fd < 0 ? ram_create(&disk->ram, bytes, info->numa_node, error)
+			    : ram_adopt(&disk->ram, fd, bytes, error);
 	plx_control_lock();
 	if (result) {
 		free(disk);

@@ -2,13 +2,16 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <linux/memfd.h>
 #include <linux/mempolicy.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #ifndef MADV_COLLAPSE
@@ -145,6 +148,31 @@ int ram_create(struct ram *ram, uint64_t bytes, int numa_node, struct plx_error 
 		return 0;
 	unmap(ram);
 	return plx_fail_no_memory(error);
+}
+
+int ram_adopt(struct ram *ram, int fd, uint64_t bytes, struct plx_error *error)
+{
+	struct plx_mem_region *region = &ram->region;
+	struct statfs system;
+	struct stat file;
+
+	*ram = (struct ram){ .fd = fd };
+	errno = EINVAL;
+	if (!fstat(fd, &file) && !fstatfs(fd, &system) && (uint64_t)file.st_size >= bytes)
+		*region = (struct plx_mem_region){ map_aligned(fd, (size_t)file.st_size),
+						   (size_t)file.st_size,
+						   system.f_type == HUGETLBFS_MAGIC };
+	if (region->base) {
+		/* The pages exist: a read fault maps many at once, and leaves them writable. */
+		if (bytes >= POPULATE_MIN_BYTES)
+			madvise(region->base, region->bytes, MADV_POPULATE_READ);
+		madvise(region->base, region->bytes, MADV_DONTDUMP);
+		errno = -plx_mem_register(region);
+		if (!errno)
+			return 0;
+	}
+	unmap(ram);
+	return plx_fail_errno(error, NULL, "Cannot map the disk's memory");
 }
 
 void ram_destroy(struct ram *ram)

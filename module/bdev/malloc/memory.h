@@ -8,6 +8,8 @@ struct ram {
 	int fd;
 };
 
-/* Zeroed, and registered for DMA. Both block: call them without the control lock. */
+/* Zeroed, and registered for DMA. All block: call them without the control lock. */
 int ram_create(struct ram *ram, uint64_t bytes, int numa_node, struct plx_error *error);
+/* Another daemon's, which is still in use. Takes `fd`. */
+int ram_adopt(struct ram *ram, int fd, uint64_t bytes, struct plx_error *error);
 void ram_destroy(struct ram *ram);

@@ -54,6 +54,7 @@ static const struct plx_bdev_ops null_ops = {
 	.writes_at_once = plx_bdev_always_at_once,
 	.destroy = destroy,
 	.save = save,
+	.hand_over = plx_bdev_hand_over_nothing,
 };
 
 json_t *rpc_bdev_null_create(const struct rpc_bdev_null_create *params, struct plx_error *error)

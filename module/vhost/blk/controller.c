@@ -133,6 +133,7 @@ static const struct plx_vhost_type blk_type = {
 	.session_bytes = sizeof(struct plx_vhost_session),
 	.queue_bytes = sizeof(struct blk_queue),
 	.request_bytes = sizeof(struct blk_request),
+	.can_hand_over = true,
 	.features = features,
 	.read_config = read_config,
 	.describe = describe,
@@ -243,3 +244,47 @@ static void shut_down(void)
 }
 
 PLX_COMPONENT(vhost_blk, .depends_on = { "bdev" }, .fini = shut_down, .save = save_all);
+
+/* ---- A takeover: a controller that has lost its disk is not saved, but may still have a VM ---- */
+
+static void carry_diskless(struct blk_controller *controller, struct plx_record *record)
+{
+	plx_record_carry(record, "features", controller->features);
+	plx_record_carry_bytes(record, "serial", controller->serial, sizeof(controller->serial));
+	plx_record_carry(record, "block_shift", controller->block_shift);
+	plx_record_carry(record, "is_read_only", controller->is_read_only);
+}
+
+static void export_if_diskless(struct plx_vhost_controller *controller, void *all)
+{
+	if (blk_controller_of(controller)->disk)
+		return;
+	struct plx_record *record = plx_record_add(all, "diskless");
+
+	plx_record_put_text(record, "name", controller->name);
+	carry_diskless(blk_controller_of(controller), record);
+}
+
+static int export_diskless(struct plx_record *all, struct plx_error *error)
+{
+	plx_vhost_for_each(&blk_type, export_if_diskless, all);
+	return 0;
+}
+
+static int import_diskless(struct plx_record *all, struct plx_error *error)
+{
+	plx_record_for_each(record, all, "diskless") {
+		struct plx_vhost_controller *controller;
+
+		if (plx_vhost_controller_create(&blk_type, plx_record_get_text(record, "name"), NULL,
+						&controller, error) ||
+		    plx_vhost_controller_listen(controller, error))
+			return error->code;
+		carry_diskless(blk_controller_of(controller), record);
+		plx_vhost_controller_unlock(controller);
+	}
+	return 0;
+}
+
+PLX_HANDOVER(vhost_blk, .version = 1, .layer = PLX_HANDOVER_TRANSPORT,
+	     .plan = { .export_to = export_diskless, .import_from = import_diskless });

@@ -26,6 +26,16 @@ void vhost_scsi_start_events(struct plx_vhost_queue *queue)
 	plx_reactor_call(queue->reactor, demand_buffers, session);
 }
 
+void vhost_scsi_carry_events(struct plx_vhost_session *base, struct plx_record *record)
+{
+	struct scsi_session *session = as_session(base);
+
+	plx_record_carry(record, "has_driver", session->has_driver);
+	plx_record_carry(record, "unsent_events", session->unsent_events);
+	if (plx_record_is_incoming(record) && session->unsent_events && session->event_queue)
+		plx_reactor_call(session->event_queue->reactor, demand_buffers, session);
+}
+
 static struct virtio_scsi_event take_event(struct scsi_session *session)
 {
 	unsigned bit = __builtin_ctz(session->unsent_events);

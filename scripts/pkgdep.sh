@@ -6,13 +6,14 @@ source scripts/common.sh
 
 usage() {
 	cat <<-END
-		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--deb] [--all] [--without-fio]
+		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--deb] [--ceph] [--all] [--without-fio]
 
 		Installs what the build needs, and fetches the fio headers for the plugin.
 		  --test         also what the unit and integration tests and the benchmarks need
 		  --guest        also QEMU, a kernel and the programs that the guest tests run
 		  --lint         also the linters
 		  --deb          also what "make deb" needs
+		  --ceph         also the programs of a Ceph cluster, which --guest includes
 		  --all          all of these
 		  --without-fio  no fio headers
 
@@ -21,11 +22,13 @@ usage() {
 }
 
 build_packages=(build-essential pkg-config python3 libdpdk-dev libaio-dev liburing-dev uuid-dev
-	libibverbs-dev librdmacm-dev libjansson-dev libisal-dev libssl-dev)
+	libibverbs-dev librdmacm-dev libjansson-dev libisal-dev librbd-dev libssl-dev)
 test_packages=(libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
 	qemu-utils e2fsprogs mount procps)
 guest_packages=(keyutils qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
 	e2fsprogs iproute2 ibverbs-providers)
+ceph_packages=(ceph-mon ceph-osd ceph-common)
+guest_packages+=("${ceph_packages[@]}")
 lint_packages=(clang-format clang-tidy shellcheck libcunit1-dev python3-venv)
 deb_packages=(debhelper dh-python)
 test_packages+=("${deb_packages[@]}" lintian man-db mmdebstrap systemd)
@@ -40,6 +43,7 @@ for option; do
 	--guest | --all) packages+=("${guest_packages[@]}") want_guest=y ;;&
 	--lint | --all) packages+=("${lint_packages[@]}") want_python=y ;;&
 	--deb) packages+=("${deb_packages[@]}") ;;
+	--ceph) packages+=("${ceph_packages[@]}") ;;
 	--without-fio) want_fio= ;;
 	--test | --guest | --lint | --all) ;;
 	*) die "unknown option $option; see --help" ;;

@@ -71,9 +71,39 @@ static int use_data_digest(const char *value, struct plx_error *error)
 
 static int set_socket_kind(const char *value, struct plx_error *error)
 {
-	if (!strcmp(value, "posix") || !strcmp(value, "uring"))
+	perf_settings.wants_tls = !strcmp(value, "ssl");
+	if (perf_settings.wants_tls || !strcmp(value, "posix") || !strcmp(value, "uring"))
 		return 0;
-	return plx_fail(error, -EINVAL, "not_supported", NULL, "It must be posix or uring.");
+	return plx_fail(error, -EINVAL, "not_supported", NULL, "It must be posix, uring or ssl.");
+}
+
+/* Defines the `apply` of a flag that names a file. */
+#define PATH(name, variable)                                        \
+	static int name(const char *value, struct plx_error *error) \
+	{                                                           \
+		(variable) = value;                                 \
+		return 0;                                           \
+	}
+
+PATH(set_psk, perf_settings.psk_path)
+PATH(set_dhchap_key, perf_settings.dhchap_key_path)
+PATH(set_ctrlr_key, perf_settings.dhchap_ctrlr_key_path)
+
+static int open_key(struct plx_key **key, const char *path, struct plx_error *error)
+{
+	return path ? plx_key_open(key, path, NULL, error) : 0;
+}
+
+static int open_keys(struct plx_auth_keys *keys, struct plx_error *error)
+{
+	if (perf_settings.wants_tls && !perf_settings.psk_path)
+		return plx_fail(error, -EINVAL, "missing_key", NULL, "-S ssl needs --psk-path.");
+	if (perf_settings.dhchap_ctrlr_key_path && !perf_settings.dhchap_key_path)
+		return plx_fail(error, -EINVAL, "missing_key", NULL,
+				"--dhchap-ctrlr-key needs --dhchap-key.");
+	int result = open_key(&keys->psk, perf_settings.psk_path, error);
+	result = result ?: open_key(&keys->host, perf_settings.dhchap_key_path, error);
+	return result ?: open_key(&keys->controller, perf_settings.dhchap_ctrlr_key_path, error);
 }
 
 static const struct plx_app_flag flags[] = {
@@ -82,7 +112,8 @@ static const struct plx_app_flag flags[] = {
 	{ 'c', "core-mask", "MASK", "the cores that do I/O (0x1)", set_cores },
 	{ 'P', "num-qpairs", "N", "queue pairs that share each job's depth (1)", set_qpair_count },
 	{ 0, "io-queue-size", "N", "entries in each queue (enough for the depth)", set_queue_size },
-	{ 'O', "io-unit-size", "BYTES", "give each buffer in pieces of this size", set_piece_bytes },
+	{ 'O', "io-unit-size", "BYTES", "give each buffer in pieces of this size",
+	  set_piece_bytes },
 	{ 'A', "buffer-alignment", "BYTES", "of each buffer (4096)", set_alignment },
 	{ 'L', "enable-sw-latency-tracking", NULL, "exact percentiles; twice for a histogram",
 	  plx_load_add_latency_detail },
@@ -91,7 +122,10 @@ static const struct plx_app_flag flags[] = {
 	  set_error_period },
 	{ 'H', "enable-tcp-hdgst", NULL, "header digests", use_header_digest },
 	{ 'I', "enable-tcp-ddgst", NULL, "data digests", use_data_digest },
-	{ 'S', "default-sock-impl", "NAME", "posix or uring, which are the same", set_socket_kind },
+	{ 'S', "default-sock-impl", "NAME", "posix, uring (the same) or ssl", set_socket_kind },
+	{ 0, "psk-path", "FILE", "use TLS, with the key in this file", set_psk },
+	{ 0, "dhchap-key", "FILE", "authenticate with the secret in this file", set_dhchap_key },
+	{ 0, "dhchap-ctrlr-key", "FILE", "and have the controller prove this one", set_ctrlr_key },
 	{ 'k', "keepalive", "MS", "the Keep Alive timeout (10000)", set_keep_alive },
 	{ 0, "transport-tos", "N", "the IP type of service", set_tos },
 	{ 'b', "allowed-pci-addr", "ADDRESS", "the same as --pci-allowed", plx_pci_allow },
@@ -114,7 +148,8 @@ int main(int argc, char **argv)
 		return 1;
 	}
 	plx_control_lock();
-	int result = perf_run(&error);
+	int result = open_keys(&perf_settings.options.keys, &error) ?: perf_run(&error);
+	plx_auth_keys_put(&perf_settings.options.keys);
 	plx_control_unlock();
 	plx_app_stop();
 	if (result)

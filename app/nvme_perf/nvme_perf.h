@@ -16,6 +16,8 @@ extern struct perf_settings {
 	unsigned trid_count;
 	unsigned qpair_count; /* in each job */
 	struct plx_nvme_options options;
+	const char *psk_path, *dhchap_key_path, *dhchap_ctrlr_key_path;
+	bool wants_tls;
 } perf_settings;
 
 /* In a control task: attaches, runs the jobs, detaches. */

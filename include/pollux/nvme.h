@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include <pollux/auth.h>
 #include <pollux/reactor_task.h>
 #include <pollux/spec/nvme.h>
 
@@ -100,6 +101,10 @@ struct plx_nvme_options {
 	bool header_digest, data_digest;
 	bool keeps_flow_control; /* do not ask the controller to turn it off */
 	uint8_t tos;
+	/* A controller takes references of its own. With a `psk`, which TCP alone has, it uses TLS.
+	 */
+	struct plx_auth_keys keys;
+	uint8_t dhchap_hashes, dhchap_groups; /* the sets to offer */
 	struct {
 		uint8_t retry_count; /* of a packet that is not acknowledged; at most 7 count */
 		uint8_t ack_timeout; /* each try waits 4.096 us times 2 to this; 0: the system's */
@@ -143,6 +148,13 @@ int plx_nvme_reset(struct plx_nvme_ctrlr *ctrlr, struct plx_error *error);
 /* While it is down: where a controller on a fabric is to be found at its next reset. */
 void plx_nvme_set_address(struct plx_nvme_ctrlr *ctrlr, const struct plx_nvme_trid *trid,
 			  const char *hostaddr, const char *hostsvcid);
+
+/*
+ * Replaces its DH-HMAC-CHAP keys and, if it is up, authenticates its queues again while their I/O
+ * goes on. On failure it keeps the old keys, and the target may have disconnected it.
+ */
+int plx_nvme_set_keys(struct plx_nvme_ctrlr *ctrlr, struct plx_key *host,
+		      struct plx_key *controller, struct plx_error *error);
 
 enum plx_nvme_state { PLX_NVME_DOWN, PLX_NVME_STARTING, PLX_NVME_UP, PLX_NVME_REMOVED };
 

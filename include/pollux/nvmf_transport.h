@@ -86,6 +86,7 @@ struct plx_nvmf_queue {
 
 	/* The core's own, on the reactor. */
 	uint8_t state;
+	bool is_locked;	      /* it takes only the commands that authenticate */
 	uint8_t fuse_awaited; /* a fused flag, if the last command was a first half */
 	bool reports_sent;
 	bool is_paused;
@@ -103,7 +104,9 @@ struct plx_nvmf_queue {
 	/* The core's own, in control tasks. */
 	struct nvmf_controller *controller;
 	struct plx_list port_link, controller_link;
-	bool is_retired; /* it has given up the hold that it had for being open */
+	struct nvmf_auth *auth;
+	uint64_t tls_host_serial; /* of the host whose key made its handshake; 0 without TLS */
+	bool is_retired;	  /* it has given up the hold that it had for being open */
 	struct plx_task task;
 };
 

@@ -153,9 +153,9 @@ static bool prove(struct plx_dhchap *chap, uint8_t *response, enum prover prover
 	struct plx_secret key;
 	bool is_good =
 		secret->length && transform(&key, secret, own) &&
-		(!session->length || auth_hmac(augmented, chap->hash, session->bytes,
-					       session->length,
-					       &AUTH_BYTES(challenge, hash_bytes), 1)) &&
+		(!session->length ||
+		 auth_hmac(augmented, chap->hash, session->bytes, session->length,
+			   &AUTH_BYTES(challenge, hash_bytes), 1)) &&
 		auth_hmac(response, chap->hash, key.bytes, key.length, parts, PLX_COUNT_OF(parts));
 
 	plx_secret_wipe(&key);
@@ -240,7 +240,8 @@ static void take_negotiate(struct plx_dhchap *chap, struct input *input)
 static bool may_answer(struct plx_dhchap *chap, const uint8_t *challenge)
 {
 	return require(chap, chap->controller_secret.length, PLX_NVMF_AUTH_FAILED,
-		       "the host challenges the controller, which has no dhchap_ctrlr_key for it") &&
+		       "the host challenges the controller, which has no dhchap_ctrlr_key for "
+		       "it") &&
 	       require(chap, memcmp(challenge, chap->challenge, auth_hash_bytes(chap->hash)) != 0,
 		       PLX_NVMF_AUTH_FAILED, "the host sent the controller's own challenge back");
 }
@@ -343,8 +344,9 @@ static void take_challenge(struct plx_dhchap *chap, struct input *input, struct 
 	    !make_private_key(chap, value) || !agree(chap, session, their_value) ||
 	    !prove(chap, response, HOST, session, challenge, theirs.sequence))
 		return;
-	if (is_mutual && (!make_challenge(chap) || !prove(chap, chap->awaited_response, CONTROLLER,
-							  session, chap->challenge, chap->sequence)))
+	if (is_mutual &&
+	    (!make_challenge(chap) || !prove(chap, chap->awaited_response, CONTROLLER, session,
+					     chap->challenge, chap->sequence)))
 		return;
 
 	const struct plx_nvmf_auth_reply reply = {

@@ -103,13 +103,19 @@ int plx_secret_load(struct plx_secret *secret, enum plx_secret_kind kind, struct
 			formats[kind].title, fault, formats[kind].generator);
 }
 
-static int get_key(struct plx_key **key, enum plx_secret_kind kind, const char *name,
-		   const char *field, struct plx_error *error)
+static int check_keys(const struct plx_auth_keys *keys, struct plx_error *error)
 {
-	return plx_key_get(key, name, field, error)
-		       ?: plx_secret_load(NULL, kind, *key, field, error);
+	int result = plx_secret_load(NULL, PLX_SECRET_TLS, keys->psk, "psk", error);
+
+	if (!result)
+		result = plx_secret_load(NULL, PLX_SECRET_DHCHAP, keys->host, "dhchap_key", error);
+	if (!result)
+		result = plx_secret_load(NULL, PLX_SECRET_DHCHAP, keys->controller,
+					 "dhchap_ctrlr_key", error);
+	return result;
 }
 
+/* The names need not outlast the first yield. */
 int plx_auth_keys_get(struct plx_auth_keys *keys, const char *psk, const char *host,
 		      const char *controller, struct plx_error *error)
 {
@@ -118,11 +124,10 @@ int plx_auth_keys_get(struct plx_auth_keys *keys, const char *psk, const char *h
 		return plx_fail(error, -EINVAL, "missing_key", "dhchap_key",
 				"dhchap_ctrlr_key needs dhchap_key: a controller proves itself "
 				"only to a host that has done so.");
-	int result = get_key(&keys->psk, PLX_SECRET_TLS, psk, "psk", error);
-	result = result ?: get_key(&keys->host, PLX_SECRET_DHCHAP, host, "dhchap_key", error);
-	result = result
-			 ?: get_key(&keys->controller, PLX_SECRET_DHCHAP, controller,
-				    "dhchap_ctrlr_key", error);
+	int result = plx_key_get(&keys->psk, psk, "psk", error);
+	result = result ?: plx_key_get(&keys->host, host, "dhchap_key", error);
+	result = result ?: plx_key_get(&keys->controller, controller, "dhchap_ctrlr_key", error);
+	result = result ?: check_keys(keys, error);
 	if (result)
 		plx_auth_keys_put(keys);
 	return result;

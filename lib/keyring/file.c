@@ -33,9 +33,10 @@ static int check_privacy(int fd, const char *path, const char *field, struct plx
 		return plx_fail(error, -EINVAL, "not_a_file", field,
 				"The key file %s is not a regular file.", path);
 	if (status.st_mode & (S_IRWXG | S_IRWXO))
-		return plx_fail(error, -EPERM, "key_not_private", field,
-				"The key file %s has mode %04o, which opens it to others: chmod 600 it.",
-				path, status.st_mode & ALLPERMS);
+		return plx_fail(
+			error, -EPERM, "key_not_private", field,
+			"The key file %s has mode %04o, which opens it to others: chmod 600 it.",
+			path, status.st_mode & ALLPERMS);
 	if (status.st_uid && status.st_uid != geteuid())
 		return plx_fail(error, -EPERM, "key_not_private", field,
 				"The key file %s belongs to user %u: give it to user %u.", path,

@@ -164,13 +164,12 @@ json_t *rpc_keyring_get_keys(struct plx_error *error)
 	json_t *list = json_array();
 
 	plx_list_for_each(struct plx_key, key, &keys, link)
-		json_array_append_new(list, json_pack("{so ss sb sb si so}", "name",
-						      plx_json_text(key->name), "module",
-						      "keyring_file", "removed",
-						      key->origin == KEY_REMOVED, "probed",
-						      key->origin == KEY_NAMED_BY_PATH, "refcnt",
-						      key->references, "path",
-						      plx_json_text(key->path)));
+		json_array_append_new(list,
+				      json_pack("{so ss sb sb si so}", "name",
+						plx_json_text(key->name), "module", "keyring_file",
+						"removed", key->origin == KEY_REMOVED, "probed",
+						key->origin == KEY_NAMED_BY_PATH, "refcnt",
+						key->references, "path", plx_json_text(key->path)));
 	return list;
 }
 

@@ -21,6 +21,7 @@ void nvme_ctrlr_release(struct plx_nvme_ctrlr *ctrlr)
 	nvme_free_abandoned(ctrlr);
 	plx_reactor_unplace(ctrlr->admin->reactor);
 	pthread_mutex_destroy(&core->guard);
+	plx_auth_keys_put(&ctrlr->info.options.keys);
 	free(core->namespaces);
 	free(core);
 	free(ctrlr->admin);
@@ -179,6 +180,7 @@ static struct plx_nvme_ctrlr *ctrlr_create(const struct nvme_transport *transpor
 	ctrlr->admin->reactor = plx_reactor_place(NULL);
 	ctrlr->info.trid = *trid;
 	ctrlr->info.options = *options;
+	ctrlr->info.options.keys = plx_auth_keys_hold(&options->keys);
 	ctrlr->info.numa_node = PLX_NUMA_ANY;
 	ctrlr->max_transfer_bytes = MAX_TRANSFER_BYTES;
 	ctrlr->max_queue_entries = NVME_MAX_QUEUE_ENTRIES;
@@ -214,6 +216,11 @@ int plx_nvme_attach(const struct plx_nvme_trid *trid, const struct plx_nvme_opti
 	*ctrlr = NULL;
 	if (!transport)
 		return -ENOTSUP;
+	if (options->keys.psk && trid->trtype != PLX_NVME_TCP)
+		return plx_fail(error, -EINVAL, "unsupported", "psk", "Only TCP has TLS.");
+	if (options->keys.host && !transport->is_fabrics)
+		return plx_fail(error, -EINVAL, "unsupported", "dhchap_key",
+				"Only a controller on a fabric authenticates.");
 	struct plx_nvme_ctrlr *created = ctrlr_create(transport, trid, options);
 	if (!created)
 		return plx_fail_no_memory(error);

@@ -59,14 +59,9 @@ int nvme_fabrics_connect(struct plx_nvme_qpair *qpair, struct plx_error *error)
 	if (status)
 		return status < 0 ? status
 				  : explain_refusal(qpair, status, (uint32_t)result, error);
-	if (result & (PLX_NVMF_CONNECT_AUTH_REQUIRED | PLX_NVMF_CONNECT_SECURE_CHANNEL_REQUIRED))
-		return plx_fail(
-			error, -EACCES, "authentication_required", NULL,
-			"Subsystem %s wants the host to authenticate, which this initiator cannot.",
-			info->trid.subnqn);
 	if (!qpair->id)
 		info->cntlid = (uint16_t)result;
-	return 0;
+	return nvme_fabrics_authenticate(qpair, (uint32_t)result, error);
 }
 
 uint32_t nvme_fabrics_in_capsule_bytes(const struct plx_nvme_ctrlr *ctrlr)

@@ -6,6 +6,7 @@
 /* The first member of such a transport's controller. */
 struct nvme_fabrics_ctrlr {
 	struct plx_nvme_ctrlr base;
+	unsigned psk_form; /* TCP: the last that the target accepted */
 
 	/* On the admin queue's reactor. */
 	struct plx_timer keep_alive_timer;
@@ -13,8 +14,11 @@ struct nvme_fabrics_ctrlr {
 	unsigned keep_alive_periods; /* since the unanswered one was sent, counting from 1 */
 };
 
-/* Sends Connect on a queue that can carry commands. */
+/* Sends Connect on a queue that can carry commands, and authenticates. */
 int nvme_fabrics_connect(struct plx_nvme_qpair *qpair, struct plx_error *error);
+/* auth.c: does what the result of a Connect, and the options, call for. */
+int nvme_fabrics_authenticate(struct plx_nvme_qpair *qpair, uint32_t connect_result,
+			      struct plx_error *error);
 /* How much data a command on an I/O queue may carry with it. */
 uint32_t nvme_fabrics_in_capsule_bytes(const struct plx_nvme_ctrlr *ctrlr);
 

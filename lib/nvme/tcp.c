@@ -3,6 +3,8 @@
 
 #include "ip.h"
 
+#include <pollux/sock_tls.h>
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,6 +55,36 @@ static int open_socket(struct tcp_qpair *queue, struct plx_error *error)
 			"Cannot set the priority, type of service or timeout of a socket: %s.",
 			strerror(-result));
 	return 0;
+}
+
+static int open_tls_socket(struct tcp_qpair *queue, struct plx_error *error)
+{
+	struct nvme_fabrics_ctrlr *ctrlr =
+		plx_container_of(queue->base.ctrlr, struct nvme_fabrics_ctrlr, base);
+	int result = -EKEYREJECTED;
+
+	for (unsigned i = 0; i < TCP_PSK_FORMS && result == -EKEYREJECTED; i++) {
+		unsigned form = (ctrlr->psk_form + i) % TCP_PSK_FORMS;
+		struct plx_error attempt = { 0 };
+
+		plx_sock_abort(&queue->stream.sock);
+		result = open_socket(queue, &attempt) ?: nvme_tcp_start_tls(queue, form, &attempt);
+		if (!result)
+			ctrlr->psk_form = form;
+		else if (error && (!i || result != -EKEYREJECTED))
+			*error = attempt;
+	}
+	return result;
+}
+
+static int open_channel(struct tcp_qpair *queue, struct plx_error *error)
+{
+	if (queue->base.ctrlr->info.options.keys.psk)
+		return open_tls_socket(queue, error);
+	if (plx_tls_is_default())
+		return plx_fail(error, -EINVAL, "missing_key", "psk",
+				"The default socket implementation is ssl, which needs a psk.");
+	return open_socket(queue, error);
 }
 
 static void send_ic_request(void *arg)
@@ -127,7 +159,7 @@ static int tcp_connect(struct plx_nvme_qpair *qpair, struct plx_error *error)
 	for (unsigned i = 0; i < qpair->entries; i++)
 		nvme_tcp_command_init(&queue->commands[i], queue);
 	int result = qpair->id ? 0 : nvme_ip_resolve(qpair->ctrlr, error);
-	result = result ?: open_socket(queue, error);
+	result = result ?: open_channel(queue, error);
 	result = result ?: negotiate(queue, error);
 	return result ?: nvme_fabrics_connect(qpair, error);
 }

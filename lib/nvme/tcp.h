@@ -41,6 +41,12 @@ static inline struct tcp_qpair *tcp_qpair_of(struct plx_nvme_qpair *qpair)
 
 extern const struct plx_pdu_stream_ops nvme_tcp_stream_ops;
 
+/* The ways in which a TLS identity and key may be derived, in order of preference. */
+enum { TCP_PSK_FORMS = 4 };
+
+/* Yields. On a socket that has just connected. -EKEYREJECTED means that another form may do. */
+int nvme_tcp_start_tls(struct tcp_qpair *queue, unsigned form, struct plx_error *error);
+
 void nvme_tcp_command_init(struct tcp_command *command, struct tcp_qpair *queue);
 void nvme_tcp_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 		     const struct plx_nvme_call *call);

@@ -57,6 +57,8 @@ void plx_nvme_options_init(struct plx_nvme_options *options)
 					      .connect_timeout_us = DEFAULT_TIMEOUT_US,
 					      .keep_alive_timeout_ms = 10000,
 					      .rdma.retry_count = 7,
+					      .dhchap_hashes = PLX_AUTH_ALL_HASHES,
+					      .dhchap_groups = PLX_AUTH_ALL_GROUPS,
 					      .hostid = host_id };
 	snprintf(options->hostnqn, sizeof(options->hostnqn), "nqn.2014-08.org.nvmexpress:uuid:%s",
 		 plx_uuid_format(&host_id, text));

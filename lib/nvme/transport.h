@@ -55,7 +55,7 @@ struct plx_nvme_qpair {
 		       const struct plx_nvme_call *call);
 	struct nvme_slot *free_slots;
 	struct plx_list waiting, link;
-	bool needs_timer, is_connected;
+	bool needs_timer, is_connected, has_authenticated;
 	struct nvme_unmap *unmaps; /* one for each slot */
 	struct plx_timer timeout_timer;
 };

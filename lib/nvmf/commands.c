@@ -1,5 +1,6 @@
 /* The opcode tables, from which Identify and the effects log also learn what is supported. */
 #include "pci.h"
+#include "security.h"
 #include "sharing.h"
 
 #define IN_TASK(handler) .execute = nvmf_execute_in_task, .control = (handler)
@@ -66,6 +67,8 @@ static const struct nvmf_command fabrics_commands[] = {
 	[PLX_NVMF_CONNECT] = { nvmf_connect_prepare, IN_TASK(nvmf_connect) },
 	[PLX_NVMF_PROPERTY_GET] = { IN_TASK(nvmf_property_get) },
 	[PLX_NVMF_PROPERTY_SET] = { IN_TASK(nvmf_property_set) },
+	[PLX_NVMF_AUTH_SEND] = { nvmf_auth_prepare, IN_TASK(nvmf_auth_command) },
+	[PLX_NVMF_AUTH_RECEIVE] = { nvmf_auth_prepare, IN_TASK(nvmf_auth_command) },
 };
 /* clang-format on */
 
@@ -94,6 +97,10 @@ static uint16_t choose_fabrics_command(struct plx_nvmf_request *request)
 	request->command = &fabrics_commands[type];
 	if ((type == PLX_NVMF_CONNECT) != (queue->state == NVMF_QUEUE_NEW))
 		return NVMF_BAD_SEQUENCE;
+	if (type == PLX_NVMF_AUTH_SEND || type == PLX_NVMF_AUTH_RECEIVE)
+		return PLX_NVME_SUCCESS;
+	if (queue->is_locked)
+		return PLX_NVMF_AUTH_REQUIRED;
 	return queue->is_io ? NVMF_BAD_OPCODE : PLX_NVME_SUCCESS;
 }
 
@@ -105,6 +112,8 @@ static uint16_t check_command(struct plx_nvmf_request *request)
 		return choose_fabrics_command(request);
 	if (queue->state != NVMF_QUEUE_CONNECTED)
 		return NVMF_BAD_SEQUENCE;
+	if (queue->is_locked)
+		return PLX_NVMF_AUTH_REQUIRED;
 	if (!nvmf_command_is_supported(request->command, queue->controller))
 		return NVMF_BAD_OPCODE;
 	return PLX_NVME_SUCCESS;

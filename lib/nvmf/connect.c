@@ -5,6 +5,7 @@
  * up its disks for good when it reconnects to a target that is still being set up.
  */
 #include "controller.h"
+#include "security.h"
 
 /* A discovery controller that asked for no Keep Alive is not persistent, and ends after this. */
 #define DISCOVERY_LIFETIME_MS 120000
@@ -117,6 +118,29 @@ static bool is_served_on(const struct nvmf_subsystem *subsystem, const struct nv
 				       : nvmf_subsystem_find_listener(subsystem, port) != NULL;
 }
 
+/* The queue is locked first: once it has joined, the host may send without waiting for our answer.
+ */
+static uint16_t join_securely(struct plx_nvmf_request *request, struct nvmf_subsystem *subsystem,
+			      const struct plx_nvmf_connect_data *data)
+{
+	struct plx_nvmf_queue *queue = request->queue;
+	const char *objection = nvmf_channel_objection(queue, subsystem, data->hostnqn);
+	bool must_authenticate = nvmf_host_must_authenticate(subsystem, data->hostnqn);
+
+	if (objection)
+		return refuse(data, PLX_NVMF_INVALID_HOST, objection);
+	if (must_authenticate && !nvmf_auth_require(queue))
+		return PLX_NVME_INTERNAL_ERROR;
+
+	uint16_t status = request->sqe.connect.qid ? connect_io_queue(request, subsystem, data)
+						   : connect_admin_queue(request, subsystem, data);
+	if (status)
+		nvmf_auth_waive(queue);
+	else if (must_authenticate)
+		request->result |= PLX_NVMF_CONNECT_AUTH_REQUIRED;
+	return status;
+}
+
 uint16_t nvmf_connect(struct nvmf_controller *controller, struct plx_nvmf_request *request)
 {
 	struct plx_nvmf_connect_data data = { 0 };
@@ -137,7 +161,5 @@ uint16_t nvmf_connect(struct nvmf_controller *controller, struct plx_nvmf_reques
 			      "the subsystem has no listener on this address");
 	if (!nvmf_subsystem_allows_host(subsystem, data.hostnqn))
 		return refuse(&data, PLX_NVMF_INVALID_HOST, "the host is not on the allow list");
-	if (request->sqe.connect.qid)
-		return connect_io_queue(request, subsystem, &data);
-	return connect_admin_queue(request, subsystem, &data);
+	return join_securely(request, subsystem, &data);
 }

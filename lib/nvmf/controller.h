@@ -167,6 +167,8 @@ void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *po
 void nvmf_queue_release(struct plx_nvmf_queue *queue);
 /* On the reactor. Restarts the Keep Alive timer. */
 void nvmf_queue_extend_deadline(struct plx_nvmf_queue *queue);
+/* How long a new queue has to connect, and then to authenticate. Any thread. */
+uint64_t nvmf_connect_timeout_us(const struct plx_nvmf_port *port);
 /* Joins the queue that carries this Connect command to a controller. */
 void nvmf_queue_connect(const struct plx_nvmf_request *connect, struct nvmf_controller *controller);
 void nvmf_queue_set_keep_alive(struct plx_nvmf_queue *queue, uint32_t timeout_ms);

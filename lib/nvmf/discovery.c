@@ -1,4 +1,5 @@
 /* The discovery log: an entry for each listener of each subsystem that allows the host. */
+#include "security.h"
 #include "sharing.h"
 
 void nvmf_discovery_changed(void)
@@ -70,6 +71,7 @@ void nvmf_discovery_log(struct nvmf_controller *controller, struct nvmf_log_wind
 			if (!nvmf_log_shows(window, at, sizeof(entry)))
 				continue;
 			fill_entry(&entry, subsystem, listener->port, &reached);
+			nvmf_listener_describe_security(listener, &entry);
 			nvmf_log_write(window, at, &entry, sizeof(entry));
 		}
 	}

@@ -6,6 +6,7 @@
  * that destroys it. So no thread waits for a slow disk, and nothing is freed under one.
  */
 #include "account.h"
+#include "security.h"
 #include "sharing.h"
 
 /* A queue has three of the shortest Keep Alive periods in which to connect, and at least this. */
@@ -44,6 +45,7 @@ static void destroy(struct plx_task *task)
 
 	/* Lets the pass that ended the last request finish. */
 	plx_reactor_call(queue->reactor, nvmf_do_nothing, NULL);
+	nvmf_auth_free(queue);
 	nvmf_tally_add(&nvmf_target.history[plx_reactor_index(queue->reactor)].retired,
 		       &queue->tally);
 	if (counts_as_load(queue))
@@ -174,6 +176,14 @@ void nvmf_queue_set_keep_alive(struct plx_nvmf_queue *queue, uint32_t timeout_ms
 
 /* ---- The beginning ---- */
 
+uint64_t nvmf_connect_timeout_us(const struct plx_nvmf_port *port)
+{
+	const struct plx_nvmf_transport_options *options = &port->transport->options;
+	uint64_t period_ms = plx_round_up(options->min_keep_alive_ms, options->keep_alive_step_ms);
+
+	return 1000 * plx_max(3 * period_ms, MIN_CONNECT_TIMEOUT_MS);
+}
+
 static void start_here(void *arg)
 {
 	struct plx_nvmf_queue *queue = arg;
@@ -186,7 +196,6 @@ void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *po
 			  const struct plx_cpuset *cores)
 {
 	const struct plx_nvmf_transport_options *options = &port->transport->options;
-	uint64_t period_ms = plx_round_up(options->min_keep_alive_ms, options->keep_alive_step_ms);
 
 	queue->port = port;
 	queue->reactor = plx_reactor_place(cores);
@@ -198,7 +207,7 @@ void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *po
 	queue->masked_oncs = options->masked_oncs;
 	queue->commands = nvmf_admin_commands;
 	queue->deadline.fire = deadline_passed;
-	queue->deadline_us = 1000 * plx_max(3 * period_ms, MIN_CONNECT_TIMEOUT_MS);
+	queue->deadline_us = nvmf_connect_timeout_us(port);
 	plx_list_append(&nvmf_port_of(queue)->queues, &queue->port_link);
 	nvmf_port_of(queue)->queue_count++;
 	plx_reactor_call(queue->reactor, start_here, queue);
@@ -225,7 +234,7 @@ static void connect_here(void *arg)
 		queue->sq_head_mask = PLX_NVMF_NO_SQ_HEAD;
 	if (queue->is_io) {
 		queue->in_capsule_bytes = nvmf_controller_options(controller)->in_capsule_bytes;
-		queue->commands = nvmf_io_commands;
+		queue->commands = queue->is_locked ? nvmf_admin_commands : nvmf_io_commands;
 		queue->namespace_count = controller->subsystem->options.max_namespaces;
 		queue->namespaces = controller->subsystem->namespaces;
 		queue->access = controller->access;

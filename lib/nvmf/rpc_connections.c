@@ -1,5 +1,6 @@
 /* The methods that report controllers, queues and their counts. */
 #include "pci.h"
+#include "security.h"
 
 #include "rpc_schema.h"
 
@@ -39,12 +40,13 @@ static json_t *describe_queue(struct plx_nvmf_queue *queue)
 	struct plx_nvmf_address local, peer;
 	bool is_open = nvmf_queue_describe(queue, &local, &peer);
 
-	return json_pack("{si si ss so so so so*}", "cntlid", queue->controller->cntlid, "qid",
+	return json_pack("{si si ss so so so so* so*}", "cntlid", queue->controller->cntlid, "qid",
 			 queue->qid, "state", is_open ? "enabled" : "deactivating", "thread",
 			 poll_group_name(queue->reactor), "hostnqn",
 			 plx_json_text(queue->controller->hostnqn), "listen_address",
 			 nvmf_address_describe(port->transport, &port->address), "peer_address",
-			 peer.adrfam ? nvmf_address_describe(port->transport, &peer) : NULL);
+			 peer.adrfam ? nvmf_address_describe(port->transport, &peer) : NULL, "auth",
+			 nvmf_auth_describe(queue));
 }
 
 json_t *rpc_nvmf_subsystem_get_qpairs(const struct rpc_nvmf_subsystem_get_qpairs *params,

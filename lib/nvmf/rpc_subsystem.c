@@ -1,5 +1,6 @@
 /* The methods for subsystems, their hosts and their listeners. */
 #include "pci.h"
+#include "security.h"
 #include "sharing.h"
 
 #include "rpc_schema.h"
@@ -128,15 +129,6 @@ json_t *rpc_nvmf_delete_subsystem(const struct rpc_nvmf_delete_subsystem *params
 
 /* ---- Hosts ---- */
 
-json_t *rpc_nvmf_subsystem_add_host(const struct rpc_nvmf_subsystem_add_host *params,
-				    struct plx_error *error)
-{
-	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(params->nqn, error);
-
-	return plx_rpc_status(!subsystem ||
-			      nvmf_subsystem_add_host(subsystem, params->host, error));
-}
-
 static bool host_is_gone(void *arg)
 {
 	const struct rpc_nvmf_subsystem_remove_host *params = arg;
@@ -167,9 +159,11 @@ json_t *rpc_nvmf_subsystem_allow_any_host(const struct rpc_nvmf_subsystem_allow_
 {
 	struct nvmf_subsystem *subsystem = nvmf_subsystem_to_change(params->nqn, error);
 
-	if (!subsystem)
+	if (!subsystem ||
+	    (params->allow_any_host && nvmf_subsystem_check_opening(subsystem, error)))
 		return NULL;
 	nvmf_subsystem_set_any_host(subsystem, params->allow_any_host);
+	nvmf_subsystem_warn_if_exposed(subsystem);
 	return json_true();
 }
 
@@ -223,10 +217,13 @@ json_t *rpc_nvmf_subsystem_add_listener(const struct rpc_nvmf_subsystem_add_list
 		subsystem ? read_address(&address, &params->listen_address, error) : NULL;
 
 	if (transport && !nvmf_ana_check_listener(subsystem, params, error) &&
+	    !nvmf_listener_check_security(subsystem, transport, params, error) &&
 	    !nvmf_subsystem_add_listener(subsystem, transport, &address, error)) {
-		nvmf_ana_start_listener(
-			subsystem, nvmf_listener_named(subsystem, &params->listen_address, error),
-			params);
+		struct nvmf_listener *listener =
+			nvmf_listener_named(subsystem, &params->listen_address, error);
+
+		nvmf_listener_set_security(subsystem, listener, params);
+		nvmf_ana_start_listener(subsystem, listener, params);
 		return json_true();
 	}
 	plx_error_recode(error, PLX_RPC_INVALID_PARAMS, "Invalid parameters");
@@ -288,7 +285,7 @@ static json_t *describe_subsystem(const struct nvmf_subsystem *subsystem)
 	plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link)
 		json_array_append_new(listeners, describe_listener(listener));
 	plx_list_for_each(struct nvmf_host, host, &subsystem->hosts, link)
-		json_array_append_new(hosts, json_pack("{ss}", "nqn", host->nqn));
+		json_array_append_new(hosts, nvmf_host_describe(host));
 
 	json_t *entry =
 		json_pack("{ss ss so sb so}", "nqn", subsystem->nqn, "subtype",
@@ -355,8 +352,7 @@ static void save_subsystem(json_t *config, const struct nvmf_subsystem *subsyste
 			config, "nvmf_subsystem_allow_any_host",
 			json_pack("{ss sb}", "nqn", subsystem->nqn, "allow_any_host", false));
 	plx_list_for_each(struct nvmf_host, host, &subsystem->hosts, link)
-		plx_rpc_save_call(config, "nvmf_subsystem_add_host",
-				  json_pack("{ss ss}", "nqn", subsystem->nqn, "host", host->nqn));
+		nvmf_host_save(config, subsystem, host);
 	nvmf_namespaces_save(config, subsystem);
 }
 
@@ -364,8 +360,10 @@ static void save_listeners(json_t *config, const struct nvmf_subsystem *subsyste
 {
 	plx_list_for_each(struct nvmf_listener, listener, &subsystem->listeners, link) {
 		plx_rpc_save_call(config, "nvmf_subsystem_add_listener",
-				  json_pack("{ss so sb}", "nqn", subsystem->nqn, "listen_address",
-					    describe_listener(listener), "secure_channel", false));
+				  nvmf_listener_save_security(
+					  listener, json_pack("{ss so}", "nqn", subsystem->nqn,
+							      "listen_address",
+							      describe_listener(listener))));
 		nvmf_ana_save(config, subsystem, listener);
 	}
 }

@@ -53,6 +53,7 @@ static void free_host(struct nvmf_subsystem *subsystem, struct nvmf_host *host)
 {
 	plx_names_remove(&subsystem->hosts_by_nqn, host->nqn);
 	plx_list_remove(&host->link);
+	plx_auth_keys_put(&host->keys);
 	free(host);
 }
 
@@ -200,6 +201,7 @@ void nvmf_subsystem_remove_listener(struct nvmf_subsystem *subsystem,
 {
 	struct nvmf_port *port = listener->port;
 
+	port->tls_listener_count -= listener->requires_tls;
 	plx_list_remove(&listener->link);
 	free(listener);
 	plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link) {

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include <pollux/auth.h>
 #include <pollux/nvmf_transport.h>
 #include <pollux/rpc.h>
 
@@ -34,19 +35,23 @@ struct nvmf_transport {
 struct nvmf_port {
 	struct plx_nvmf_port base;
 	uint16_t id;
-	unsigned listener_count, queue_count;
+	unsigned listener_count, tls_listener_count, queue_count;
 	bool is_open;
 	struct plx_list queues, link;
 };
 
 struct nvmf_listener {
 	struct nvmf_port *port;
+	bool requires_tls;
+	bool is_secure_channel; /* which the ssl socket implementation alone does not make it */
 	struct plx_list link;
 	uint8_t ana_states[]; /* by group - 1, if the subsystem reports them; 0 is optimized */
 };
 
 struct nvmf_host {
 	char nqn[NVMF_NQN_BYTES];
+	struct plx_auth_keys keys;
+	uint64_t serial; /* tells it from every other entry that any allow list has had */
 	struct plx_list link;
 };
 
@@ -106,8 +111,9 @@ struct nvmf_subsystem {
 	char nqn[NVMF_NQN_BYTES];
 	struct nvmf_subsystem_options options;
 	bool is_discovery, allows_any_host;
-	bool is_drive;	  /* another component lists, changes and saves it */
-	bool is_draining; /* deleted, and listed until its last reference goes */
+	bool is_drive;	      /* another component lists, changes and saves it */
+	bool was_called_open; /* in the log */
+	bool is_draining;     /* deleted, and listed until its last reference goes */
 	unsigned references;
 
 	/* By NSID - 1. A reactor reads a slot only when its controller's access mask allows. */

@@ -115,7 +115,7 @@ static int check_spare(struct controller *controller, const struct address *addr
 		return plx_fail(error, -EINVAL, "not_a_path", "multipath",
 				"Failover needs two addresses on one fabric; use 'multipath'.");
 	options_for_driver(&options, controller->params, address);
-	int result = plx_nvme_attach(&address->trid, &options, &spare, error);
+	int result = attach_with_keys(controller->params, address, &options, &spare, error);
 	if (result)
 		return result;
 	result = compare_namespaces(controller, spare, error);
@@ -134,7 +134,7 @@ static json_t *add_spare(struct controller *controller, struct address *address,
 	json_t *names = NULL;
 
 	controller->references++;
-	if (check_spare(controller, address, error) ||
+	if (check_same_keys(controller, params, error) || check_spare(controller, address, error) ||
 	    check_path(controller->group, address, params, error)) {
 		free(address);
 	} else {

@@ -309,8 +309,8 @@ int controller_start(struct controller *controller, struct plx_error *error)
 	options_for_driver(&options, controller->params, controller_address(controller));
 	options.event = driver_event;
 	options.arg = controller;
-	int result = plx_nvme_attach(&controller_address(controller)->trid, &options,
-				     &controller->nvme, error);
+	int result = attach_with_keys(controller->params, controller_address(controller), &options,
+				      &controller->nvme, error);
 	result = result ?: check_siblings(controller, error);
 	result = result ?: refresh(controller, error);
 	if (!result && controller->wants_delete)
@@ -330,6 +330,7 @@ void controller_put(struct controller *controller)
 	plx_list_for_each_safe(struct address, address, &controller->addresses, link)
 		free(address);
 	group_put(controller->group);
+	plx_auth_keys_put(&controller->new_keys);
 	free(controller->params);
 	free(controller);
 }

@@ -64,6 +64,7 @@ struct controller {
 	struct plx_list paths;
 	struct plx_list addresses; /* never empty; the first is in use */
 	struct rpc_bdev_nvme_attach_controller *params;
+	struct plx_auth_keys new_keys; /* from bdev_nvme_set_keys; `params` has their names */
 	struct plx_nvme_ctrlr *nvme;
 	enum controller_state state;
 	unsigned references;
@@ -180,6 +181,16 @@ struct rpc_bdev_nvme_multipath policy_to_params(const struct policy *policy);
 void options_for_driver(struct plx_nvme_options *options,
 			const struct rpc_bdev_nvme_attach_controller *params,
 			const struct address *address);
+
+/* ---- keys.c ---- */
+
+/* As plx_nvme_attach(), with the keys that `params` names. */
+int attach_with_keys(const struct rpc_bdev_nvme_attach_controller *params,
+		     const struct address *address, struct plx_nvme_options *options,
+		     struct plx_nvme_ctrlr **nvme, struct plx_error *error);
+/* A controller has one set of keys, for all its addresses. */
+int check_same_keys(const struct controller *controller,
+		    const struct rpc_bdev_nvme_attach_controller *params, struct plx_error *error);
 
 /* ---- controller.c ---- */
 

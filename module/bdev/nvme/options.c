@@ -100,6 +100,10 @@ void options_for_driver(struct plx_nvme_options *options,
 	options->rdma.retry_count = (uint8_t)plx_min(all->transport_retry_count, UINT8_MAX);
 	options->rdma.ack_timeout = all->transport_ack_timeout;
 	options->tos = all->transport_tos;
+	options->dhchap_hashes =
+		plx_auth_hash_set(all->dhchap_digests.items, all->dhchap_digests.count);
+	options->dhchap_groups =
+		plx_auth_group_set(all->dhchap_dhgroups.items, all->dhchap_dhgroups.count);
 	options->header_digest = params->hdgst;
 	options->data_digest = params->ddgst;
 	options->keeps_flow_control = !params->disable_sq_flow_control;

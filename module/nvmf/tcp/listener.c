@@ -34,7 +34,8 @@ static int accept_one(struct listener *listener)
 	if (code)
 		return code == -ECONNABORTED ? 0 : code;
 	struct tcp_queue *tcp = calloc(1, sizeof(*tcp));
-	if (!tcp) {
+	if (!tcp || tcp_greeting_create(tcp, listener->port)) {
+		free(tcp);
 		plx_sock_close(&sock);
 		return -ENOMEM;
 	}

@@ -63,36 +63,51 @@ static void describe_address(struct plx_nvmf_address *to, const union plx_sock_a
 	plx_sock_address_format(address, to->traddr, to->trsvcid);
 }
 
-static void stream_ended(struct plx_pdu_stream *stream, bool is_fault, const char *cause)
+void tcp_close_for(struct tcp_queue *tcp, const char *cause)
 {
-	struct tcp_queue *tcp = queue_of_stream(stream);
 	struct plx_nvmf_address peer = { 0 };
 
-	if (is_fault) {
-		describe_address(&peer, &tcp->peer);
-		plx_log_limited(PLX_LOG_WARNING, "closed the connection from %s port %s: %s",
-				peer.traddr, peer.trsvcid, cause);
-	}
+	describe_address(&peer, &tcp->peer);
+	plx_log_limited(PLX_LOG_WARNING, "closed the connection from %s port %s: %s", peer.traddr,
+			peer.trsvcid, cause);
 	plx_nvmf_queue_close(&tcp->queue);
 }
 
-static void start(struct plx_nvmf_queue *queue)
+static void stream_ended(struct plx_pdu_stream *stream, bool is_fault, const char *cause)
+{
+	if (is_fault)
+		tcp_close_for(queue_of_stream(stream), cause);
+	else
+		plx_nvmf_queue_close(&queue_of_stream(stream)->queue);
+}
+
+void tcp_start_stream(struct tcp_queue *tcp)
 {
 	static const struct plx_pdu_stream_ops ops = { .header = accept_header,
 						       .data = accept_data,
 						       .ended = stream_ended };
+
+	plx_pdu_stream_start(&tcp->stream, &ops);
+}
+
+static void start(struct plx_nvmf_queue *queue)
+{
 	struct tcp_queue *tcp = tcp_queue_of(queue);
 
 	plx_list_init(&tcp->awaiting_buffer);
 	plx_list_init(&tcp->awaiting_data);
 	plx_iobuf_user_init(&tcp->buffers, PLX_IOBUF_ADMIN);
-	plx_pdu_stream_start(&tcp->stream, &ops);
+	if (tcp->greeting)
+		tcp_greeting_start(tcp);
+	else
+		tcp_start_stream(tcp);
 }
 
 static void disconnect(struct plx_nvmf_queue *queue)
 {
 	struct tcp_queue *tcp = tcp_queue_of(queue);
 
+	tcp_greeting_cancel(tcp);
 	/* The last answer may be the one that says why. */
 	plx_pdu_stream_flush(&tcp->stream);
 	plx_pdu_stream_stop(&tcp->stream);
@@ -104,6 +119,7 @@ static void destroy(struct plx_nvmf_queue *queue)
 {
 	struct tcp_queue *tcp = tcp_queue_of(queue);
 
+	tcp_greeting_destroy(tcp);
 	plx_sock_close(&tcp->stream.sock);
 	free(tcp);
 }

@@ -20,6 +20,7 @@ struct tcp_queue {
 	struct plx_tcp_ic ic_response;
 	struct plx_pdu_out ic_out;
 	union plx_sock_address local, peer;
+	struct tcp_greeting *greeting; /* NULL unless the port had TLS when it was accepted */
 };
 
 static inline struct tcp_queue *tcp_queue_of(const struct plx_nvmf_queue *queue)
@@ -31,6 +32,18 @@ static inline const struct plx_nvmf_transport_options *tcp_options(const struct 
 {
 	return &tcp->queue.port->transport->options;
 }
+
+/* queue.c, on the reactor. */
+void tcp_start_stream(struct tcp_queue *tcp);
+/* Closes the queue, and logs the peer's fault. */
+void tcp_close_for(struct tcp_queue *tcp, const char *cause);
+
+/* greeting.c: the first two in a control task, and the second yields. */
+int tcp_greeting_create(struct tcp_queue *tcp, const struct plx_nvmf_port *port);
+void tcp_greeting_destroy(struct tcp_queue *tcp);
+/* It starts the stream, or closes the queue. */
+void tcp_greeting_start(struct tcp_queue *tcp);
+void tcp_greeting_cancel(struct tcp_queue *tcp);
 
 /* listener.c */
 int tcp_listen(struct plx_nvmf_port *port, struct plx_error *error);

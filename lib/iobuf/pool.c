@@ -3,7 +3,8 @@
 
 #include <assert.h>
 
-static __thread struct iobuf_pool *local_pool;
+/* Not thread-local: another thread may borrow a reactor. */
+static struct iobuf_pool *local_pools[PLX_MAX_REACTORS];
 
 void plx_iobuf_user_init(struct plx_iobuf_user *user, enum plx_iobuf_class class)
 {
@@ -105,7 +106,7 @@ static __attribute__((noinline)) void *take_or_wait(struct iobuf_pool *pool,
 
 void *plx_iobuf_get(struct plx_iobuf_user *user, size_t bytes, struct plx_iobuf_wait *wait)
 {
-	struct iobuf_pool *pool = local_pool;
+	struct iobuf_pool *pool = local_pools[plx_reactor_current_index()];
 	unsigned order = buddy_order(bytes);
 
 	assert(order < BUDDY_ORDERS);
@@ -119,7 +120,7 @@ void *plx_iobuf_get(struct plx_iobuf_user *user, size_t bytes, struct plx_iobuf_
 
 void plx_iobuf_put(struct plx_iobuf_user *user, void *buffer, size_t bytes)
 {
-	struct iobuf_pool *pool = local_pool;
+	struct iobuf_pool *pool = local_pools[plx_reactor_current_index()];
 	unsigned order = buddy_order(bytes);
 	bool is_common = buddy_owns(&pool->common, buffer);
 
@@ -133,7 +134,7 @@ void plx_iobuf_put(struct plx_iobuf_user *user, void *buffer, size_t bytes)
 
 void plx_iobuf_cancel(struct plx_iobuf_user *user, struct plx_iobuf_wait *wait)
 {
-	struct iobuf_pool *pool = local_pool;
+	struct iobuf_pool *pool = local_pools[plx_reactor_current_index()];
 
 	if (!plx_list_is_linked(&wait->link))
 		return;
@@ -146,8 +147,9 @@ void plx_iobuf_cancel(struct plx_iobuf_user *user, struct plx_iobuf_wait *wait)
 
 struct iovec plx_iobuf_memory(void)
 {
-	return (struct iovec){ local_pool->common.base,
-			       local_pool->common.bytes + IOBUF_RESERVED_BYTES };
+	const struct iobuf_pool *pool = local_pools[plx_reactor_current_index()];
+
+	return (struct iovec){ pool->common.base, pool->common.bytes + IOBUF_RESERVED_BYTES };
 }
 
 void iobuf_pool_start(struct iobuf_pool *pool, char *memory, size_t bytes)
@@ -161,5 +163,5 @@ void iobuf_pool_start(struct iobuf_pool *pool, char *memory, size_t bytes)
 			   &pool->pages[offset >> BUDDY_PAGE_SHIFT]);
 	pool->serve.run = serve;
 	plx_list_init(&pool->waiting);
-	local_pool = pool;
+	local_pools[plx_reactor_current_index()] = pool;
 }

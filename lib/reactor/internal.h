@@ -6,6 +6,8 @@
 #include <pthread.h>
 #include <sched.h>
 
+enum reactor_holder { REACTOR_OWN_THREAD, REACTOR_BORROWER, REACTOR_NOBODY };
+
 struct plx_reactor {
 	/* Its own thread's. */
 	struct plx_list active, parked, flushes;
@@ -13,9 +15,15 @@ struct plx_reactor {
 	struct plx_poller *polling;   /* cleared if that poller stops meanwhile */
 	struct plx_timer *timers;     /* the root of a pairing heap */
 	uint64_t idle_window_ticks, next_poller_id;
+	uint64_t next_check; /* of the parked pollers */
 	unsigned parked_descriptors;
 	bool is_stopping;
 	struct plx_reactor_stats stats;
+
+	/* Which thread runs it: see reactor_borrow.h. */
+	_Atomic enum reactor_holder holder;
+	_Atomic uint64_t left_ticks;
+	struct plx_event *borrower; /* one that waits for the end of this pass */
 	uint64_t pass_began, sleep_began, stall_count; /* for load.c */
 
 	/* Constant while it runs. */
@@ -31,6 +39,10 @@ struct plx_reactor {
 
 /* loop.c */
 void *reactor_run(void *reactor);
+void reactor_turn(struct plx_reactor *reactor, bool may_sleep);
+
+/* borrow.c: on the reactor's own thread; returns when that has it back. */
+void reactor_lend(struct plx_reactor *reactor);
 
 /* poller.c: both return whether there was work. */
 bool reactor_poll(struct plx_reactor *reactor);

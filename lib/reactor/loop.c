@@ -101,40 +101,68 @@ static void go_to_sleep(struct plx_reactor *reactor)
 	reactor->stats.sleep_ticks += plx_max(reactor->pass_began, began) - began;
 }
 
+/* Returns whether there was work. */
+static inline __attribute__((always_inline)) bool run_pass(struct plx_reactor *reactor)
+{
+	uint64_t now = plx_now();
+	bool worked = run_messages(reactor);
+
+	if (reactor->timers && reactor->timers->deadline <= now)
+		worked |= reactor_fire_timers(reactor);
+	if (now >= reactor->next_check && reactor->parked_descriptors) {
+		worked |= reactor_unpark_ready(reactor, 0);
+		reactor->next_check = now + plx_ticks_from_us(PARKED_CHECK_US);
+	}
+	worked |= reactor_poll(reactor);
+	run_flushes(reactor);
+	return worked;
+}
+
+static inline void read_clock(uint64_t *ticks_spent)
+{
+	uint64_t before = plx_now();
+
+	/* Never backwards, though the thread may move between CPUs whose clocks differ. */
+	plx_reactor_local.now = plx_max(plx_ticks(), before);
+	*ticks_spent += plx_now() - before;
+}
+
+static inline void sleep_if_parked(struct plx_reactor *reactor)
+{
+	if (!plx_list_is_empty(&reactor->active))
+		return;
+	go_to_sleep(reactor);
+	read_clock(&reactor->stats.idle_ticks);
+	if (!plx_list_is_empty(&reactor->active))
+		reactor->next_check = plx_now() + plx_ticks_from_us(PARKED_CHECK_US);
+}
+
+/* Sleeping comes first here, since a pass that found no work may still have ended an I/O. */
+void reactor_turn(struct plx_reactor *reactor, bool may_sleep)
+{
+	if (may_sleep && plx_list_is_empty(&reactor->flushes))
+		sleep_if_parked(reactor);
+	run_flushes(reactor);
+	read_clock(run_pass(reactor) ? &reactor->stats.busy_ticks : &reactor->stats.idle_ticks);
+}
+
 void *reactor_run(void *arg)
 {
 	struct plx_reactor *reactor = arg;
-	uint64_t check_ticks = plx_ticks_from_us(PARKED_CHECK_US), next_check = 0;
-	uint64_t stall_ticks = plx_ticks_from_us(STALL_US);
 
 	prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
 	reactor->stats.thread_id = gettid();
 	plx_reactor_local = (struct plx_reactor_local){ reactor, plx_ticks(), reactor->index };
 	while (!reactor->is_stopping) {
-		uint64_t now = plx_now();
-		bool worked = run_messages(reactor);
+		bool worked = run_pass(reactor);
 
-		if (reactor->timers && reactor->timers->deadline <= now)
-			worked |= reactor_fire_timers(reactor);
-		if (now >= next_check && reactor->parked_descriptors) {
-			worked |= reactor_unpark_ready(reactor, 0);
-			next_check = now + check_ticks;
+		read_clock(worked ? &reactor->stats.busy_ticks : &reactor->stats.idle_ticks);
+		if (!worked)
+			sleep_if_parked(reactor);
+		if (plx_unlikely(reactor->borrower)) {
+			reactor_lend(reactor);
+			run_flushes(reactor);
 		}
-		worked |= reactor_poll(reactor);
-		run_flushes(reactor);
-
-		bool may_sleep = !worked && plx_list_is_empty(&reactor->active);
-		if (may_sleep)
-			go_to_sleep(reactor);
-		/* Never backwards, though the thread may move between CPUs whose clocks differ. */
-		plx_reactor_local.now = plx_max(plx_ticks(), now);
-		*(worked ? &reactor->stats.busy_ticks : &reactor->stats.idle_ticks) +=
-			plx_now() - now;
-		reactor->pass_began = plx_now();
-		if (plx_unlikely(plx_now() - now > stall_ticks))
-			reactor->stall_count += worked;
-		if (may_sleep && !plx_list_is_empty(&reactor->active))
-			next_check = plx_now() + check_ticks;
 	}
 	return NULL;
 }

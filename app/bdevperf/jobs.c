@@ -178,8 +178,9 @@ static int add_every_bdev(struct plx_error *error)
 int perf_run(json_t **results, struct plx_error *error)
 {
 	next_reactor = 0;
-	int result = perf_settings.bdev_name ? add_from_flags(perf_settings.bdev_name, error)
-					     : add_every_bdev(error);
+	int result = perf_settings.job_file    ? perf_add_job_file(perf_settings.job_file, error)
+		     : perf_settings.bdev_name ? add_from_flags(perf_settings.bdev_name, error)
+					       : add_every_bdev(error);
 
 	if (!result && plx_list_is_empty(&jobs))
 		result = plx_fail(error, -ENODEV, "not_found", NULL,

@@ -17,6 +17,7 @@ static bool waits_for_method, is_running;
 	}
 
 SETTER(set_bdev_name, perf_settings.bdev_name, value)
+SETTER(set_job_file, perf_settings.job_file, value)
 SETTER(use_every_core, perf_settings.uses_every_core, true)
 SETTER(wait_for_method, waits_for_method, true)
 SETTER(continue_on_error, plx_load_settings.log_each_error, 1)
@@ -29,6 +30,7 @@ static int set_stall_time(const char *value, struct plx_error *error)
 
 static const struct plx_app_flag flags[] = {
 	{ 'T', "bdev", "NAME", "the bdev to test (all that are not claimed)", set_bdev_name },
+	{ 'j', "job-file", "FILE", "jobs that differ from each other", set_job_file },
 	{ 'C', "every-core", NULL, "every core drives every bdev", use_every_core },
 	{ 'z', "wait-for-tests", NULL, "run whenever perform_tests is called", wait_for_method },
 	{ 'l', "latency", NULL, "exact percentiles; twice for a histogram",

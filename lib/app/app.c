@@ -140,8 +140,6 @@ static int start_afresh(struct plx_error *error)
 	if (settings.no_rpc_server && settings.wait_for_rpc)
 		return plx_fail(error, -EINVAL, "conflict", "wait-for-rpc",
 				"--wait-for-rpc needs the socket that --no-rpc-server turns off.");
-	if (settings.config_file && !(config = plx_rpc_config_read(settings.config_file, error)))
-		return error->code;
 	if (open_and_lock(error) || (settings.pid_file && write_pid_file(settings.pid_file, error)))
 		return error->code;
 	return start_reactors(error) ?: configure_and_listen(error);
@@ -213,10 +211,12 @@ int plx_app_start(const struct plx_app_options *options, struct plx_error *error
 	if (!settings.is_embedded)
 		take_over_process();
 	plx_control_lock();
+	int result = app_read_config(&settings, &config, error);
 	settings.rpc_socket = settings.rpc_socket ?: APP_DEFAULT_SOCKET;
 	if (settings.is_daemon)
 		plx_rpc_server_on_takeover(app_takeover_answer);
-	int result = app_cores_choose(&settings, cores, &core_count, error);
+	if (!result)
+		result = app_cores_choose(&settings, cores, &core_count, error);
 	if (!result)
 		result = settings.takes_over ? start_by_takeover(error) : start_afresh(error);
 	if (result)

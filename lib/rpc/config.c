@@ -1,7 +1,9 @@
 /*
  * Loading a saved configuration. Reading turns the file into a flat array of
- * {"subsystem", "entry", "method", "params"}, which the two passes then walk.
+ * {"subsystem", "entry", "method", "params"}, which the two passes then walk. A call that came
+ * from an INI file also has its "line".
  */
+#include "ini.h"
 #include "internal.h"
 
 #include <errno.h>
@@ -32,9 +34,10 @@ static int add_call(json_t *calls, const char *subsystem, size_t entry, json_t *
 		plx_log_notice("Skipping %s: this program has no subsystem %s", method, subsystem);
 		return 0;
 	}
-	json_t *flat = json_pack("{s:s, s:I, s:s, s:O*}", "subsystem", subsystem, "entry",
+	json_t *flat = json_pack("{s:s, s:I, s:s, s:O*, s:O*}", "subsystem", subsystem, "entry",
 				 (json_int_t)entry, "method", method, "params",
-				 json_object_get(call, "params"));
+				 json_object_get(call, "params"), "line",
+				 json_object_get(call, "line"));
 	return json_array_append_new(calls, flat) ? plx_fail_no_memory(error) : 0;
 }
 
@@ -89,16 +92,24 @@ json_t *rpc_config_flatten(json_t *root, bool keeps_all, struct plx_error *error
 	return NULL;
 }
 
-json_t *plx_rpc_config_read(const char *path, struct plx_error *error)
+json_t *plx_rpc_config_read_with_flags(const char *path, json_t **flags, struct plx_error *error)
 {
-	json_t *root = rpc_parse_file(path, error);
+	bool is_ini = false;
+	json_t *root = rpc_parse_config_file(path, &is_ini, error);
 	json_t *calls = root ? rpc_config_flatten(root, false, error) : NULL;
 
 	if (!calls)
 		plx_error_set(error, error->code, error->reason, "config", "%s: %s", path,
 			      error->hint);
+	if (flags)
+		*flags = calls && is_ini ? json_incref(json_object_get(root, "flags")) : NULL;
 	json_decref(root);
 	return calls;
+}
+
+json_t *plx_rpc_config_read(const char *path, struct plx_error *error)
+{
+	return plx_rpc_config_read_with_flags(path, NULL, error);
 }
 
 /* A method that is missing or refused fails in the first pass, before any device is touched. */
@@ -113,7 +124,12 @@ static int make_call(json_t *call, struct plx_error *error)
 {
 	const char *method = string_of(call, "method");
 	json_t *result = plx_rpc_call(method, json_object_get(call, "params"), error);
+	json_int_t line = json_integer_value(json_object_get(call, "line"));
 
+	if (!result && line)
+		return plx_fail(error, error->code, error->reason, error->field,
+				"Line %lld of the configuration, %.100s: %s", line, method,
+				error->hint);
 	if (!result)
 		return plx_fail(error, error->code, error->reason, error->field,
 				"Configuration entry %lld of subsystem %s, %.100s: %s",

@@ -1,4 +1,5 @@
-/* From a configuration file's bytes to JSON: byte-order marks, UTF-16 and comments. */
+/* From a configuration file's bytes to JSON: byte-order marks, UTF-16, comments, INI. */
+#include "ini.h"
 #include "internal.h"
 
 #include <errno.h>
@@ -104,24 +105,63 @@ static void blank_comments(struct text *text)
 	text->bytes = to;
 }
 
-json_t *rpc_parse_file(const char *path, struct plx_error *error)
+/* The caller frees the text, even after a failure. */
+static int read_text(const char *path, struct text *text, struct plx_error *error)
 {
 	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return plx_fail_errno(error, NULL, "Cannot open it");
+	int result = read_all(fd, text, error);
+	close(fd);
+	if (!result && (has_at(text, 0, "\xff\xfe") || has_at(text, 0, "\xfe\xff")))
+		result = convert_utf16(text, error);
+	return result;
+}
+
+static json_t *parse_json(struct text *text, struct plx_error *error)
+{
+	blank_comments(text);
+	return rpc_parse(text->data, text->bytes, error);
+}
+
+static json_t *translate_ini(const struct text *text, struct plx_error *error)
+{
+	json_t *sections = plx_ini_parse(text->data, text->bytes, error);
+	json_t *root = sections ? plx_ini_translate(sections, error) : NULL;
+
+	json_decref(sections);
+	return root;
+}
+
+json_t *rpc_parse_file(const char *path, struct plx_error *error)
+{
+	struct text text = { 0 };
+	json_t *json = read_text(path, &text, error) ? NULL : parse_json(&text, error);
+
+	free(text.data);
+	return json;
+}
+
+json_t *rpc_parse_config_file(const char *path, bool *is_ini, struct plx_error *error)
+{
 	struct text text = { 0 };
 	json_t *json = NULL;
 
-	if (fd < 0) {
-		plx_fail_errno(error, NULL, "Cannot open it");
-		return NULL;
-	}
-	int result = read_all(fd, &text, error);
-	close(fd);
-	if (!result && (has_at(&text, 0, "\xff\xfe") || has_at(&text, 0, "\xfe\xff")))
-		result = convert_utf16(&text, error);
-	if (!result) {
-		blank_comments(&text);
-		json = rpc_parse(text.data, text.bytes, error);
+	if (!read_text(path, &text, error)) {
+		*is_ini = ini_is_likely(text.data, text.bytes);
+		json = *is_ini ? translate_ini(&text, error) : parse_json(&text, error);
 	}
 	free(text.data);
 	return json;
+}
+
+json_t *plx_ini_read(const char *path, struct plx_error *error)
+{
+	struct text text = { 0 };
+	json_t *sections =
+		read_text(path, &text, error) ? NULL : plx_ini_parse(text.data, text.bytes, error);
+
+	free(text.data);
+	return sections;
 }

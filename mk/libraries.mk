@@ -4,7 +4,8 @@
 lib/util.ldlibs := -luuid -lisal
 
 lib/env.uses := util
-lib/env.cflags := $(DPDK_CFLAGS)
+# The fio plugin has the thread-local variables of DPDK in another file: see its build.mk.
+lib/env.cflags := $(DPDK_CFLAGS) -ftls-model=global-dynamic
 lib/env.ldlibs := $(DPDK_LIBS)
 
 lib/reactor.uses := env

@@ -42,6 +42,7 @@ done
 
 build=${BUILD:-build}
 daemon=''
+helpers=() # a demo's other processes, which end after the daemon, the last first
 
 # start_daemon PROGRAM [FLAG]...: returns once it answers. Its socket and log are in $work.
 start_daemon() {
@@ -73,6 +74,10 @@ finish() {
 		wait "$daemon" || status=$?
 		((status == 0)) || cat "$work/log" >&2
 	fi
+	while ((${#helpers[@]})); do
+		kill "${helpers[-1]}" 2>/dev/null && wait "${helpers[-1]}" || true
+		unset 'helpers[-1]'
+	done
 	rm -rf "$work"
 	exit $status
 }

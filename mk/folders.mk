@@ -13,7 +13,8 @@ programs := $(foreach dir,$(programs),$(if $($(dir).skip),,$(dir)))
 folders := $(libraries) $(modules) $(programs)
 
 group_of = $(patsubst %/,%,$(dir $1))
-direct_uses = $(addprefix lib/,$($1.uses) $($(call group_of,$1).uses))
+# `needs` names the modules that must be linked wherever this one is.
+direct_uses = $(addprefix lib/,$($1.uses) $($(call group_of,$1).uses)) $($1.needs)
 # The given folders, and every library that they reach.
 closure = $(sort $1 $(foreach dir,$1,$(call closure,$(call direct_uses,$(dir)))))
 

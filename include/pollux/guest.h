@@ -20,7 +20,8 @@ struct plx_guest_fault {
 	void (*notify)(struct plx_guest_fault *fault);
 };
 
-/* ---- Windows: a part of a peer's file, mapped. These calls need a control task, and yield. ---- */
+/* ---- Windows: a part of a peer's file, mapped. These calls need a control task, and yield. ----
+ */
 
 struct plx_guest_window;
 
@@ -39,6 +40,7 @@ struct plx_guest_region {
 	char *host;
 	uint64_t monitor_address; /* where the monitor has it */
 	struct plx_guest_window *window;
+	bool is_read_only; /* as the monitor says: it is for the user to heed */
 };
 
 struct plx_guest_map {
@@ -49,6 +51,7 @@ struct plx_guest_map {
 struct plx_guest_region_source {
 	uint64_t guest_address, bytes, monitor_address, file_offset;
 	int fd; /* stays the caller's */
+	bool is_read_only;
 };
 
 /*

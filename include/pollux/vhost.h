@@ -8,8 +8,8 @@
 #pragma once
 
 #include <jansson.h>
-#include <pollux/handover.h>
 #include <pollux/bdev.h>
+#include <pollux/handover.h>
 #include <string.h>
 
 #define PLX_VHOST_MAX_QUEUES 256
@@ -69,7 +69,8 @@ struct plx_vhost_request {
 };
 
 struct plx_vhost_type {
-	const char *name; /* its key in `backend_specific` */
+	const char *name;
+	const char *key; /* in `backend_specific`, if that is not its name */
 	size_t controller_bytes, session_bytes, queue_bytes, request_bytes;
 	/* `save` and `carry_session` cover all its state. If not, a takeover is refused. */
 	bool can_hand_over;
@@ -81,12 +82,21 @@ struct plx_vhost_type {
 	/* Optional. Fills in the configuration space, which is zeroed and read-only. */
 	void (*read_config)(struct plx_vhost_controller *controller,
 			    uint8_t config[PLX_VHOST_CONFIG_BYTES]);
-	/* The value under `name` in `backend_specific`. */
+	/* The value under its key in `backend_specific`. */
 	json_t *(*describe)(struct plx_vhost_controller *controller);
 	/* Appends the calls that make it again. The library follows with its coalescing. */
 	void (*save)(struct plx_vhost_controller *controller, json_t *calls);
 	/* Optional. In a takeover's pause, on both sides: carries the type's part of a session. */
 	void (*carry_session)(struct plx_vhost_session *session, struct plx_record *record);
+
+	/*
+	 * Both are for a type that serves its socket itself, in another protocol. It then never
+	 * calls plx_vhost_controller_listen(), and needs only `describe`, `save` and `destroy`
+	 * besides. A session whose VM has left counts until its I/O has ended, unless
+	 * `only_present`.
+	 */
+	json_t *(*describe_sessions)(struct plx_vhost_controller *controller);
+	unsigned (*count_sessions)(struct plx_vhost_controller *controller, bool only_present);
 
 	/* ---- In a control task, with the controller locked. These may yield. ---- */
 
@@ -129,6 +139,7 @@ int plx_vhost_controller_create(const struct plx_vhost_type *type, const char *n
 				struct plx_error *error);
 int plx_vhost_controller_listen(struct plx_vhost_controller *controller, struct plx_error *error);
 bool plx_vhost_controller_is_listening(const struct plx_vhost_controller *controller);
+const char *plx_vhost_controller_path(const struct plx_vhost_controller *controller);
 /* Yields. Destroys a controller that is locked and has no session: it calls `destroy`. */
 void plx_vhost_controller_discard(struct plx_vhost_controller *controller);
 
@@ -145,7 +156,8 @@ void plx_vhost_controller_unlock(struct plx_vhost_controller *controller);
 
 /* In order of creation. `visit` must not yield. */
 void plx_vhost_for_each(const struct plx_vhost_type *type,
-			void (*visit)(struct plx_vhost_controller *controller, void *arg), void *arg);
+			void (*visit)(struct plx_vhost_controller *controller, void *arg),
+			void *arg);
 
 /* Tells every front end to read the configuration space again. It does not yield. */
 void plx_vhost_controller_config_changed(struct plx_vhost_controller *controller);

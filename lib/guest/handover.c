@@ -22,6 +22,7 @@ static struct plx_guest_region_source take_source(struct plx_record *record)
 	source.bytes = plx_record_get(record, "bytes", UINT64_MAX);
 	source.guest_address = plx_record_get(record, "guest_address", UINT64_MAX);
 	source.monitor_address = plx_record_get(record, "monitor_address", UINT64_MAX);
+	source.is_read_only = plx_record_get(record, "is_read_only", 1);
 	return source;
 }
 
@@ -48,6 +49,7 @@ void plx_guest_map_export(const struct plx_guest_map *map, struct plx_record *re
 		plx_guest_window_export(map->regions[i].window, entry);
 		plx_record_put(entry, "guest_address", map->regions[i].guest_address);
 		plx_record_put(entry, "monitor_address", map->regions[i].monitor_address);
+		plx_record_put(entry, "is_read_only", map->regions[i].is_read_only);
 	}
 }
 

@@ -100,8 +100,9 @@ static int add_source(struct plx_guest_map *map, const struct plx_guest_map *old
 		result = open_for_dma(source, fault, &window, error);
 	if (result)
 		return result;
-	insert(map, &(struct plx_guest_region){ source->guest_address, source->bytes, window->base,
-						source->monitor_address, window });
+	insert(map,
+	       &(struct plx_guest_region){ source->guest_address, source->bytes, window->base,
+					   source->monitor_address, window, source->is_read_only });
 	return 0;
 }
 

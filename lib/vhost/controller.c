@@ -169,18 +169,25 @@ void plx_vhost_controller_discard(struct plx_vhost_controller *controller)
 	free(own);
 }
 
+static unsigned count_sessions(struct vhost_controller *controller, bool only_present)
+{
+	const struct plx_vhost_type *type = controller->public.type;
+	unsigned count = 0;
+
+	if (type->count_sessions)
+		return type->count_sessions(&controller->public, only_present);
+	plx_list_for_each(struct vhost_session, session, &controller->sessions, link)
+		count += !only_present || !vhost_session_is_disconnected(session);
+	return count;
+}
+
 /* Also true of a controller that is gone, or has a session that is not about to end. */
 static bool has_settled(void *name)
 {
 	struct vhost_controller *controller = vhost_controller_find(name, NULL);
 
-	if (!controller)
-		return true;
-	plx_list_for_each(struct vhost_session, session, &controller->sessions, link) {
-		if (!vhost_session_is_disconnected(session))
-			return true;
-	}
-	return !controller->session_count;
+	return !controller || count_sessions(controller, true) ||
+	       !count_sessions(controller, false);
 }
 
 int vhost_controller_delete(const char *name, struct plx_error *error)
@@ -197,7 +204,7 @@ int vhost_controller_delete(const char *name, struct plx_error *error)
 	int result = plx_vhost_controller_acquire(NULL, name, &controller, error);
 	if (result)
 		return result;
-	if (!vhost_controller_of(controller)->session_count) {
+	if (!count_sessions(vhost_controller_of(controller), false)) {
 		plx_vhost_controller_discard(controller);
 		return 0;
 	}
@@ -207,7 +214,8 @@ int vhost_controller_delete(const char *name, struct plx_error *error)
 }
 
 void plx_vhost_for_each(const struct plx_vhost_type *type,
-			void (*visit)(struct plx_vhost_controller *controller, void *arg), void *arg)
+			void (*visit)(struct plx_vhost_controller *controller, void *arg),
+			void *arg)
 {
 	plx_list_for_each(struct vhost_controller, controller, &vhost_controllers, link) {
 		if (controller->public.type == type)

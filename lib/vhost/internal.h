@@ -4,6 +4,7 @@
 #include "protocol.h"
 #include "queue.h"
 
+#include <pollux/util_unix.h>
 #include <sys/un.h>
 
 enum { VHOST_MAX_SESSIONS = 32 }; /* of one controller */
@@ -103,8 +104,6 @@ void vhost_session_disconnect(struct vhost_session *session);
 bool vhost_session_is_disconnected(const struct vhost_session *session);
 /* Sends without waiting, with `fd` unless that is -1. False if the peer has no room or is gone. */
 bool vhost_send(int socket, const struct vhost_user_header *header, const void *payload, int fd);
-/* Closes `*fd`, unless it is -1, and stores `replacement` there. */
-void vhost_replace_fd(int *fd, int replacement);
 
 /* ---- handover.c ---- */
 

@@ -2,7 +2,6 @@
 #include "internal.h"
 
 #include <errno.h>
-#include <pollux/util_unix.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -101,6 +100,11 @@ int plx_vhost_controller_listen(struct plx_vhost_controller *controller, struct 
 bool plx_vhost_controller_is_listening(const struct plx_vhost_controller *controller)
 {
 	return vhost_controller_of((struct plx_vhost_controller *)controller)->watch;
+}
+
+const char *plx_vhost_controller_path(const struct plx_vhost_controller *controller)
+{
+	return vhost_controller_of((struct plx_vhost_controller *)controller)->address.sun_path;
 }
 
 void vhost_refuse_connections(struct vhost_controller *controller)

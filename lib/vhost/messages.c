@@ -4,10 +4,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <linux/magic.h>
 #include <linux/virtio_config.h>
 #include <sys/mman.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 PLX_LOG_FLAG(vhost);
@@ -119,7 +117,7 @@ static int get_queue_num(struct exchange *exchange)
 
 static int set_backend_req_fd(struct exchange *exchange)
 {
-	vhost_replace_fd(&exchange->session->backend_fd, take_fd(exchange));
+	plx_fd_replace(&exchange->session->backend_fd, take_fd(exchange));
 	return 0;
 }
 
@@ -141,7 +139,7 @@ static int reset_device(struct exchange *exchange)
 
 		if (!ring)
 			continue;
-		vhost_replace_fd(&ring->kick_fd, -1);
+		plx_fd_replace(&ring->kick_fd, -1);
 		ring->is_started = ring->is_enabled = ring->has_addresses = false;
 		ring->base = 0;
 	}
@@ -365,7 +363,7 @@ static int get_vring_base(struct exchange *exchange)
 	bool is_packed = exchange->session->public.features & VHOST_BIT(VIRTIO_F_RING_PACKED);
 
 	vhost_ring_stop(exchange->session, ring);
-	vhost_replace_fd(&ring->kick_fd, -1);
+	plx_fd_replace(&ring->kick_fd, -1);
 	ring->is_started = false;
 	exchange->payload->state.num = ring->base | (is_packed ? (uint32_t)ring->base << 16 : 0);
 	exchange->reply_bytes = PAYLOAD_BYTES(state);
@@ -384,15 +382,13 @@ static int set_vring_enable(struct exchange *exchange)
 static int take_eventfd(struct exchange *exchange, int *fd)
 {
 	bool has_none = exchange->payload->u64 & VHOST_USER_RING_NO_FD;
-	struct statfs system;
 
 	*fd = -1;
 	if (exchange->message->fd_count != !has_none)
 		return refuse(exchange, "It has %u descriptors.", exchange->message->fd_count);
 	if (has_none)
 		return 0;
-	if (fstatfs(exchange->message->fds[0], &system) || system.f_type != ANON_INODE_FS_MAGIC ||
-	    fcntl(exchange->message->fds[0], F_SETFL, O_NONBLOCK))
+	if (!plx_fd_accept_event(exchange->message->fds[0]))
 		return refuse(exchange, "Its descriptor is not an eventfd.");
 	*fd = take_fd(exchange);
 	return 0;
@@ -405,7 +401,7 @@ static int set_vring_kick(struct exchange *exchange)
 	if (result)
 		return result;
 	vhost_ring_stop(exchange->session, exchange->ring);
-	vhost_replace_fd(&exchange->ring->kick_fd, fd);
+	plx_fd_replace(&exchange->ring->kick_fd, fd);
 	exchange->ring->is_started = true;
 	return 0;
 }
@@ -419,7 +415,7 @@ static int set_notifier(struct exchange *exchange, int *notifier)
 		return result;
 	*notifier = fd;
 	vhost_ring_refresh(exchange->session, exchange->ring);
-	vhost_replace_fd(&old, -1);
+	plx_fd_replace(&old, -1);
 	return 0;
 }
 
@@ -549,6 +545,6 @@ bool vhost_message_handle(struct vhost_session *session)
 		vhost_rings_run(session);
 
 	bool goes_on = answer(kind, &exchange, result);
-	vhost_replace_fd(&exchange.reply_fd, -1);
+	plx_fd_replace(&exchange.reply_fd, -1);
 	return goes_on;
 }

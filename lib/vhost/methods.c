@@ -32,6 +32,12 @@ static int set_coalescing(const struct rpc_vhost_controller_set_coalescing *para
 	if (result)
 		return result;
 
+	if (controller->type->count_sessions) {
+		plx_vhost_controller_unlock(controller);
+		return plx_fail(error, -ENOTSUP, "wrong_controller_type", "ctrlr",
+				"The guest sets an NVMe drive's coalescing, as feature 8.");
+	}
+
 	struct vhost_controller *own = vhost_controller_of(controller);
 	own->coalescing =
 		(struct vhost_coalescing){ params->delay_base_us, params->iops_threshold };
@@ -69,7 +75,9 @@ static json_t *describe(struct vhost_controller *own)
 {
 	struct plx_vhost_controller *controller = &own->public;
 	char mask[PLX_CPUSET_TEXT_BYTES];
-	json_t *sessions = json_array();
+	const struct plx_vhost_type *type = controller->type;
+	json_t *sessions =
+		type->describe_sessions ? type->describe_sessions(controller) : json_array();
 
 	plx_list_for_each(struct vhost_session, session, &own->sessions, link)
 		json_array_append_new(sessions, describe_session(session));
@@ -79,7 +87,7 @@ static json_t *describe(struct vhost_controller *own)
 		plx_json_u64(own->coalescing.delay_base_us), "iops_threshold",
 		plx_json_u64(own->coalescing.iops_threshold), "socket",
 		plx_json_text(own->address.sun_path), "sessions", sessions, "backend_specific",
-		controller->type->name, controller->type->describe(controller));
+		type->key ? type->key : type->name, type->describe(controller));
 }
 
 json_t *rpc_vhost_get_controllers(const struct rpc_vhost_get_controllers *params,

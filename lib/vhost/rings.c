@@ -271,9 +271,9 @@ void vhost_rings_free(struct vhost_session *session)
 
 		if (!ring)
 			continue;
-		vhost_replace_fd(&ring->kick_fd, -1);
-		vhost_replace_fd(&ring->call_fd, -1);
-		vhost_replace_fd(&ring->error_fd, -1);
+		plx_fd_replace(&ring->kick_fd, -1);
+		plx_fd_replace(&ring->call_fd, -1);
+		plx_fd_replace(&ring->error_fd, -1);
 		free(ring);
 	}
 }

@@ -2,7 +2,6 @@
 #include "internal.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -12,32 +11,12 @@ unsigned vhost_next_session_serial;
 
 enum receipt { RECEIPT_WHOLE, RECEIPT_PARTIAL, RECEIPT_END };
 
-union control {
-	struct cmsghdr header;
-	char space[CMSG_SPACE(VHOST_USER_MAX_FDS * sizeof(int))];
-};
-
-void vhost_replace_fd(int *fd, int replacement)
-{
-	if (*fd >= 0)
-		close(*fd);
-	*fd = replacement;
-}
-
 bool vhost_send(int socket, const struct vhost_user_header *header, const void *payload, int fd)
 {
 	struct iovec iov[] = { { (void *)header, sizeof(*header) },
 			       { (void *)payload, header->bytes } };
-	struct msghdr message = { .msg_iov = iov, .msg_iovlen = PLX_COUNT_OF(iov) };
-	union control control = { .space = { 0 } };
 
-	if (fd >= 0) {
-		control.header = (struct cmsghdr){ CMSG_LEN(sizeof(fd)), SOL_SOCKET, SCM_RIGHTS };
-		memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
-		message.msg_control = &control;
-		message.msg_controllen = CMSG_SPACE(sizeof(fd));
-	}
-	return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) ==
+	return plx_unix_send(socket, iov, PLX_COUNT_OF(iov), &fd, fd >= 0) ==
 	       (ssize_t)(sizeof(*header) + header->bytes);
 }
 
@@ -48,47 +27,21 @@ static enum receipt refuse(const struct vhost_session *session, const char *why)
 	return RECEIPT_END;
 }
 
-/* Returns false if some were lost. */
-static bool collect_fds(struct vhost_user_message *message, struct msghdr *received)
-{
-	bool has_all = !(received->msg_flags & MSG_CTRUNC);
-	const struct cmsghdr *header = CMSG_FIRSTHDR(received);
-
-	if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
-		return has_all;
-	for (size_t at = 0; CMSG_LEN(at) < header->cmsg_len; at += sizeof(int)) {
-		int fd;
-
-		memcpy(&fd, CMSG_DATA(header) + at, sizeof(fd));
-		if (message->fd_count < VHOST_USER_MAX_FDS) {
-			message->fds[message->fd_count++] = fd;
-		} else {
-			close(fd);
-			has_all = false;
-		}
-	}
-	return has_all;
-}
-
 /* Reads the part of the message that lies at `start`, and no further: descriptors follow bytes. */
 static enum receipt receive_part(struct vhost_session *session, void *part, size_t start,
 				 size_t bytes)
 {
 	while (session->received_bytes < start + bytes) {
 		size_t done = session->received_bytes - start;
-		union control control;
-		struct iovec iov = { (char *)part + done, bytes - done };
-		struct msghdr received = { .msg_iov = &iov,
-					   .msg_iovlen = 1,
-					   .msg_control = &control,
-					   .msg_controllen = sizeof(control) };
-		ssize_t got = recvmsg(session->fd, &received, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+		ssize_t got = plx_unix_receive(session->fd, (char *)part + done, bytes - done,
+					       session->message.fds, &session->message.fd_count,
+					       VHOST_USER_MAX_FDS);
 
-		if (got <= 0)
-			return got && errno == EAGAIN ? RECEIPT_PARTIAL : RECEIPT_END;
-		if (!collect_fds(&session->message, &received))
+		if (got == -EMFILE)
 			return refuse(session, "a message has over 8 descriptors, or the process "
 					       "has reached its limit (ulimit -n)");
+		if (got <= 0)
+			return got == -EAGAIN ? RECEIPT_PARTIAL : RECEIPT_END;
 		session->received_bytes += (size_t)got;
 	}
 	return RECEIPT_WHOLE;
@@ -112,7 +65,7 @@ static enum receipt receive(struct vhost_session *session)
 static void clear_message(struct vhost_session *session)
 {
 	for (unsigned i = 0; i < session->message.fd_count; i++)
-		vhost_replace_fd(&session->message.fds[i], -1);
+		plx_fd_replace(&session->message.fds[i], -1);
 	memset(&session->message, 0, sizeof(session->message));
 	session->received_bytes = 0;
 }
@@ -134,7 +87,7 @@ static void end(struct vhost_session *session)
 	plx_guest_window_close(session->log_window);
 	plx_guest_window_close(session->inflight.window);
 	clear_message(session);
-	vhost_replace_fd(&session->backend_fd, -1);
+	plx_fd_replace(&session->backend_fd, -1);
 	/* Only now may the front end connect again, and have its requests in flight repeated. */
 	close(session->fd);
 	plx_list_remove(&session->link);
@@ -214,7 +167,5 @@ void vhost_session_disconnect(struct vhost_session *session)
 
 bool vhost_session_is_disconnected(const struct vhost_session *session)
 {
-	struct pollfd socket = { .fd = session->fd, .events = POLLRDHUP };
-
-	return session->is_ending || poll(&socket, 1, 0) > 0;
+	return session->is_ending || plx_unix_has_hung_up(session->fd);
 }

@@ -1,0 +1,2 @@
+$(dir).uses := nvmf
+$(dir).needs := module/nvmf/vfio_user

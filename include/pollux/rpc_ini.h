@@ -15,7 +15,8 @@ json_t *plx_ini_read(const char *path, struct plx_error *error);
 /*
  * Empties `sections` into a configuration in the form that save_config writes. What the file says
  * about the process goes into its "flags": any of "cpumask", "rpc_socket", "no_rpc_server",
- * "no_pci", and the arrays "pci_allowed" and "pci_blocked".
+ * "no_pci", and the arrays "pci_allowed" and "pci_blocked". Its "lacks" has a sentence for each
+ * thing in the file that Pollux does not have; load it only if there are none.
  */
 json_t *plx_ini_translate(json_t *sections, struct plx_error *error);
 

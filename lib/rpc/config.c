@@ -34,10 +34,10 @@ static int add_call(json_t *calls, const char *subsystem, size_t entry, json_t *
 		plx_log_notice("Skipping %s: this program has no subsystem %s", method, subsystem);
 		return 0;
 	}
-	json_t *flat = json_pack("{s:s, s:I, s:s, s:O*, s:O*}", "subsystem", subsystem, "entry",
-				 (json_int_t)entry, "method", method, "params",
-				 json_object_get(call, "params"), "line",
-				 json_object_get(call, "line"));
+	json_t *flat =
+		json_pack("{s:s, s:I, s:s, s:O*, s:O*}", "subsystem", subsystem, "entry",
+			  (json_int_t)entry, "method", method, "params",
+			  json_object_get(call, "params"), "line", json_object_get(call, "line"));
 	return json_array_append_new(calls, flat) ? plx_fail_no_memory(error) : 0;
 }
 
@@ -59,7 +59,8 @@ static int add_subsystem(json_t *calls, size_t number, json_t *subsystem, bool k
 		if (!json_is_array(entry))
 			result = add_call(calls, name, i + 1, entry, keeps_all, error);
 		for (size_t j = 0; j < json_array_size(entry) && !result; j++)
-			result = add_call(calls, name, i + 1, json_array_get(entry, j), keeps_all, error);
+			result = add_call(calls, name, i + 1, json_array_get(entry, j), keeps_all,
+					  error);
 	}
 	return result;
 }
@@ -78,7 +79,8 @@ static int flatten(json_t *calls, json_t *root, bool keeps_all, struct plx_error
 		return plx_fail(error, -EINVAL, "bad_config", NULL,
 				"It must be an object with an array \"subsystems\".");
 	for (size_t i = 0; i < json_array_size(subsystems) && !result; i++)
-		result = add_subsystem(calls, i + 1, json_array_get(subsystems, i), keeps_all, error);
+		result = add_subsystem(calls, i + 1, json_array_get(subsystems, i), keeps_all,
+				       error);
 	return result;
 }
 
@@ -92,11 +94,25 @@ json_t *rpc_config_flatten(json_t *root, bool keeps_all, struct plx_error *error
 	return NULL;
 }
 
+static int refuse_lacks(json_t *root, struct plx_error *error)
+{
+	json_t *lacks = json_object_get(root, "lacks");
+
+	if (!json_array_size(lacks))
+		return 0;
+	return plx_fail(error, -ENOTSUP, "not_supported", NULL, "%s%s",
+			json_string_value(json_array_get(lacks, 0)),
+			json_array_size(lacks) > 1 ? " There is more: rpc.py check_config lists it."
+						   : "");
+}
+
 json_t *plx_rpc_config_read_with_flags(const char *path, json_t **flags, struct plx_error *error)
 {
 	bool is_ini = false;
 	json_t *root = rpc_parse_config_file(path, &is_ini, error);
-	json_t *calls = root ? rpc_config_flatten(root, false, error) : NULL;
+	json_t *calls = root && !(is_ini && refuse_lacks(root, error))
+				? rpc_config_flatten(root, false, error)
+				: NULL;
 
 	if (!calls)
 		plx_error_set(error, error->code, error->reason, "config", "%s: %s", path,

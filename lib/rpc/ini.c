@@ -1,6 +1,8 @@
 /* Translates an INI configuration to calls: the order of the sections, and how keys are read. */
 #include "ini.h"
 
+#include <pollux/rpc.h>
+
 #include <ctype.h>
 #include <errno.h>
 #include <stdarg.h>
@@ -8,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_CALLS = 1 << 18, KEY_BYTES = 64 };
+enum { MAX_CALLS = 1 << 18, MAX_LACKS = 10000, KEY_BYTES = 64 };
 
 static const char *string_of(json_t *object, const char *key)
 {
@@ -20,9 +22,10 @@ static json_int_t line_in_hand(const struct ini *ini)
 	return json_integer_value(json_object_get(ini->entry ?: ini->section, "line"));
 }
 
-void ini_fail(struct ini *ini, const char *format, ...)
+void ini_report(struct ini *ini, bool is_fatal, const char *format, ...)
 {
 	char problem[sizeof(ini->error->hint)];
+	struct plx_error placed;
 	va_list arguments;
 
 	if (ini->has_failed)
@@ -30,8 +33,12 @@ void ini_fail(struct ini *ini, const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(problem, sizeof(problem), format, arguments);
 	va_end(arguments);
-	plx_error_set(ini->error, -EINVAL, "bad_config", NULL, "Line %lld, in [%.64s]: %s",
+	plx_error_set(&placed, -EINVAL, "bad_config", NULL, "Line %lld, in [%.64s]: %s",
 		      line_in_hand(ini), string_of(ini->section, "name"), problem);
+	if (!is_fatal && json_array_size(ini->lacks) < MAX_LACKS &&
+	    !json_array_append_new(ini->lacks, plx_json_text(placed.hint)))
+		return;
+	*ini->error = placed;
 	ini->has_failed = true;
 }
 
@@ -191,15 +198,17 @@ static void read_rpc(struct ini *ini)
 		json_object_set_new(ini->flags, "no_rpc_server", json_true());
 		json_object_del(ini->flags, "rpc_socket");
 	} else if (path && *path != '/') {
-		ini_fail(ini, "Listen must be the path of a Unix socket: RPC is not served on TCP.");
+		ini_lack(ini,
+			 "Listen must be the path of a Unix socket: RPC is not served on TCP.");
 	}
 }
 
 static void read_ioat(struct ini *ini)
 {
-	static const struct ini_key keys[] = {
-		{ "Enable", INI_TUNING }, { "Disable", INI_TUNING }, { "Whitelist", INI_TUNING }, { 0 }
-	};
+	static const struct ini_key keys[] = { { "Enable", INI_TUNING },
+					       { "Disable", INI_TUNING },
+					       { "Whitelist", INI_TUNING },
+					       { 0 } };
 
 	ini_read_keys(ini, keys, NULL);
 }
@@ -250,25 +259,29 @@ static const struct section_type *type_of(json_t *section)
 /* An empty section asks for nothing, whatever its name. */
 static void read_section(struct ini *ini, json_t *section, const struct section_type *type)
 {
-	json_t *keys = json_object_get(section, "keys");
+	json_t *keys = json_object_get(section, "keys"), *lines;
+	const char *key;
 
 	if (ini->has_failed || !json_object_size(keys) || type_of(section) != type)
 		return;
 	ini->section = section;
 	if (!type) {
-		ini_fail(ini, "Pollux does not have the feature that this section sets up.");
+		ini_lack(ini, "Pollux does not have the feature that this section sets up.");
 		return;
 	}
 	type->read(ini);
-	ini->entry = json_array_get(json_object_iter_value(json_object_iter(keys)), 0);
-	if (ini->entry)
-		ini_fail(ini, "Pollux does not have the key %s.", string_of(ini->entry, "key"));
+	json_object_foreach(keys, key, lines) {
+		ini->entry = json_array_get(lines, 0);
+		ini_lack(ini, "Pollux does not have the key %s.", string_of(ini->entry, "key"));
+	}
+	ini->entry = NULL;
 }
 
 json_t *plx_ini_translate(json_t *sections, struct plx_error *error)
 {
 	struct ini ini = { .subsystems = json_array(),
 			   .flags = json_pack("{s:[], s:[]}", "pci_allowed", "pci_blocked"),
+			   .lacks = json_array(),
 			   .transport_defaults = json_object(),
 			   .transports = json_object(),
 			   .error = error };
@@ -280,7 +293,8 @@ json_t *plx_ini_translate(json_t *sections, struct plx_error *error)
 	}
 	json_decref(ini.transport_defaults);
 	json_decref(ini.transports);
-	json_t *root = json_pack("{s:o, s:o}", "subsystems", ini.subsystems, "flags", ini.flags);
+	json_t *root = json_pack("{s:o, s:o, s:o}", "subsystems", ini.subsystems, "flags",
+				 ini.flags, "lacks", ini.lacks);
 	if (!root)
 		plx_fail_no_memory(error);
 	if (!ini.has_failed)

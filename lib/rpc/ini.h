@@ -6,7 +6,7 @@
 /* After the first failure every function here does nothing, so a section reads straight down. */
 struct ini {
 	json_t *section, *entry; /* in hand; `entry` may be NULL */
-	json_t *subsystems, *flags;
+	json_t *subsystems, *flags, *lacks;
 	json_t *transport_defaults, *transports; /* the second has those made, by lower-case name */
 	unsigned malloc_count, aio_count, nvme_count;
 	size_t call_count;
@@ -37,7 +37,10 @@ bool ini_lower(char *lower, size_t room, const char *name);
 
 /* ---- ini.c. A key that is read is taken out of its section, which must end up empty. ---- */
 
-void ini_fail(struct ini *ini, const char *format, ...) PLX_PRINTF(2, 3);
+void ini_report(struct ini *ini, bool is_fatal, const char *format, ...) PLX_PRINTF(3, 4);
+#define ini_fail(ini, ...) ini_report(ini, true, __VA_ARGS__)
+/* For a feature that Pollux lacks: reading goes on, so that all of them can be listed. */
+#define ini_lack(ini, ...) ini_report(ini, false, __VA_ARGS__)
 /* Sets the parameters of the keys that the section has, and returns `params`. */
 json_t *ini_read_keys(struct ini *ini, const struct ini_key *keys, json_t *params);
 /* Calls `read` for each line with that key. `form` shows its values, the optional ones in []. */

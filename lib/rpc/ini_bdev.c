@@ -69,7 +69,7 @@ void ini_malloc(struct ini *ini)
 static void read_null(struct ini *ini, json_t *unused)
 {
 	if (ini_number(ini, 3, 0) || ini_number(ini, 4, 0))
-		ini_fail(ini, "Pollux has no metadata or protection information.");
+		ini_lack(ini, "Pollux has no metadata or protection information.");
 	create_sized(ini, "bdev_null_create", json_string(ini_text(ini, 0)), ini_number(ini, 1, 0),
 		     ini_number(ini, 2, 0));
 }
@@ -129,8 +129,9 @@ static void add_transport_id(struct ini *ini, json_t *params, const char *text)
 		length = strcspn(text, " \t");
 		snprintf(key, sizeof(key), "%.*s", (int)plx_min(key_length, sizeof(key)), text);
 		if (key_length + 1 >= length || !ini_lower(key, sizeof(key), key) ||
-		    json_object_set_new(params, key,
-					json_stringn(text + key_length + 1, length - key_length - 1)))
+		    json_object_set_new(
+			    params, key,
+			    json_stringn(text + key_length + 1, length - key_length - 1)))
 			ini_fail(ini, "'%.*s' is not a key and value such as trtype:PCIe.",
 				 (int)plx_min(length, 64), text);
 	}
@@ -141,7 +142,7 @@ static void read_controller(struct ini *ini, json_t *shared)
 	json_t *params = json_copy(shared);
 
 	if (ini_text(ini, 2))
-		ini_fail(ini, "Pollux has no protection information.");
+		ini_lack(ini, "Pollux has no protection information.");
 	add_transport_id(ini, params, ini_text(ini, 0));
 	json_object_set_new(params, "name",
 			    name_or_next(ini_text(ini, 1), "Nvme", &ini->nvme_count));

@@ -37,7 +37,7 @@ void ini_nvmf(struct ini *ini)
 
 	ini_read_keys(ini, queue_keys, ini->transport_defaults);
 	if (ini_take(ini_read_keys(ini, keys, ini->transport_defaults), "passes_through", false))
-		ini_fail(ini, "Pollux does not pass admin commands through.");
+		ini_lack(ini, "Pollux does not pass admin commands through.");
 }
 
 /* Notes that the transport exists, and returns whether that is news. */
@@ -120,7 +120,7 @@ static void read_namespace(struct ini *ini, json_t *room)
 static void read_mode(struct ini *ini, json_t *unused)
 {
 	if (strcasecmp(ini_text(ini, 0), "Virtual") != 0)
-		ini_fail(ini, "the only Mode is Virtual. Attach the drive in [Nvme], and name its "
+		ini_lack(ini, "the only Mode is Virtual. Attach the drive in [Nvme], and name its "
 			      "disk in a Namespace line.");
 }
 

@@ -76,8 +76,8 @@ static json_t *take_enclosed(struct scanner *scanner, char closer)
 	json_t *word = take_until(scanner, (char[]){ closer, '\n', '\0' });
 
 	if (word && !is_at_one_of(scanner, (char[]){ closer, '\0' })) {
-		fail(scanner, closer == ']' ? "the bracket is not closed."
-					    : "the quotation is not closed.");
+		fail(scanner,
+		     closer == ']' ? "the bracket is not closed." : "the quotation is not closed.");
 		json_decref(word);
 		return NULL;
 	}
@@ -152,8 +152,8 @@ json_t *plx_ini_parse(const char *text, size_t bytes, struct plx_error *error)
 
 		if (find_word(&scanner, " \t\r"))
 			result = *scanner.at == '[' ? read_heading(&scanner, sections)
-				 : last		    ? read_entry(&scanner, json_object_get(last, "keys"))
-						    : fail(&scanner, "a key comes before any [Section].");
+				 : last ? read_entry(&scanner, json_object_get(last, "keys"))
+					: fail(&scanner, "a key comes before any [Section].");
 		if (result) {
 			json_decref(sections);
 			return NULL;

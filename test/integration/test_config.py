@@ -136,7 +136,7 @@ def test_a_file_from_windows_with_comments(load, encoding):
         ('\ufeff/* é\r\n é */ {"subsystems": ?}', "line 2, column 22"),
         ('{"subsystems": []}\n/* open', "line 2, column 1"),
         ('{"subsystems": [], "subsystems": []}', "subsystems"),
-        ("[Nvme]\n", "line 1"),
+        ("[1,\n", "line 2"),
         (config_of(disk("a", num_blocks=float("nan"))), "NaN"),
         (config_of(disk("a\0")), "NUL character"),
         ("{}", '"subsystems"'),

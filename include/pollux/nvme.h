@@ -181,7 +181,8 @@ struct plx_nvme_ns {
 	uint8_t block_shift;
 	uint32_t max_blocks;	  /* in one read, write or compare */
 	uint32_t boundary_blocks; /* no read or write crosses a multiple; 0 or a power of two */
-	uint32_t max_zeroes_blocks, max_unmap_blocks; /* 0 where the command is not supported */
+	/* 0 where the command is not supported. */
+	uint32_t max_zeroes_blocks, max_unmap_blocks, max_compare_and_write_blocks;
 
 	uint64_t num_blocks;
 	uint32_t block_size, physical_block_size;
@@ -206,7 +207,8 @@ int plx_nvme_ns_rescan(struct plx_nvme_ctrlr *ctrlr, struct plx_error *error);
 /* The parts of a submission entry that are the caller's to choose. */
 struct plx_nvme_call {
 	uint8_t opcode;
-	uint8_t reserved[3];
+	uint8_t fuse; /* the driver's own: leave it 0 */
+	uint8_t reserved[2];
 	uint32_t nsid; /* or the type of a fabrics command */
 	uint32_t cdw10, cdw11, cdw12, cdw13, cdw14, cdw15;
 };
@@ -275,6 +277,14 @@ bool plx_nvme_write(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
 bool plx_nvme_compare(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
 		      struct plx_nvme_request *request, const struct iovec *iov, uint32_t iov_count,
 		      uint64_t lba, uint32_t blocks);
+/*
+ * A fused pair, within the namespace's limit: writes `iov[1]` if the blocks equal `iov[0]`. The two
+ * must lie in one allocation, so that a transport bounces both or neither. If it has to wait for a
+ * buffer between them, the status is PLX_NVME_ABORTED_MISSING_FUSED, and nothing was written.
+ */
+bool plx_nvme_compare_and_write(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
+				struct plx_nvme_request *request, const struct iovec iov[2],
+				uint64_t lba, uint32_t blocks, uint16_t control);
 bool plx_nvme_flush(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
 		    struct plx_nvme_request *request);
 /* These two only where the namespace supports them; any number of blocks but 0. */

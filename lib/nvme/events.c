@@ -2,6 +2,7 @@
 #include "core.h"
 
 #include <errno.h>
+#include <pollux/spec/nvme_reservation.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -187,6 +188,26 @@ static void handle_changed_namespaces(struct plx_nvme_ctrlr *ctrlr)
 		plx_log_limited(PLX_LOG_WARNING, "Cannot read changed namespaces. %s", error.hint);
 }
 
+/* Says why I/O may be about to fail. Each read takes one notice, of at most 256. */
+static void log_reservation_notices(struct plx_nvme_ctrlr *ctrlr)
+{
+	static const char *const texts[] = {
+		[PLX_NVME_REGISTRATION_PREEMPTED] = "another host has removed our registration",
+		[PLX_NVME_RESERVATION_RELEASED] = "the reservation was released",
+		[PLX_NVME_RESERVATION_PREEMPTED] = "another host has cleared the reservations",
+	};
+	struct plx_nvme_reservation_notice notice = { .more_count = 1 };
+
+	for (int i = 0; i <= UINT8_MAX && notice.more_count; i++) {
+		if (plx_nvme_get_log(ctrlr, PLX_NVME_LOG_RESERVATION, 0, PLX_NVME_NSID_ALL, &notice,
+				     sizeof(notice), NULL))
+			return;
+		if (notice.type && notice.type < PLX_COUNT_OF(texts))
+			plx_log_limited(PLX_LOG_NOTICE, "NVMe controller %s, namespace %u: %s",
+					ctrlr->info.trid.traddr, notice.nsid, texts[notice.type]);
+	}
+}
+
 static void handle_async_event(struct plx_nvme_ctrlr *ctrlr, uint32_t value)
 {
 	bool is_notice = PLX_NVME_EVENT_TYPE(value) == PLX_NVME_EVENT_NOTICE;
@@ -198,6 +219,8 @@ static void handle_async_event(struct plx_nvme_ctrlr *ctrlr, uint32_t value)
 		nvme_event_raise(ctrlr, PLX_NVME_ANA_CHANGED);
 	} else if (is_notice && info == PLX_NVME_NOTICE_DISCOVERY_CHANGED) {
 		nvme_event_raise(ctrlr, PLX_NVME_DISCOVERY_CHANGED);
+	} else if (PLX_NVME_EVENT_LOG(value) == PLX_NVME_LOG_RESERVATION) {
+		log_reservation_notices(ctrlr);
 	} else {
 		bool is_health = PLX_NVME_EVENT_TYPE(value) == PLX_NVME_EVENT_HEALTH;
 

@@ -97,18 +97,56 @@ static void send_part(struct plx_nvme_qpair *qpair, struct plx_nvme_request *req
 	qpair->submit(qpair, slot, &call);
 }
 
+/* A fused pair is split in two as well, and its second part stays at the front of the line. */
+static void send_half(struct plx_nvme_qpair *qpair, struct plx_nvme_request *request,
+		      struct nvme_slot *slot)
+{
+	struct plx_nvme_call call = request->call;
+	uint32_t blocks = (call.cdw12 & UINT16_MAX) + 1;
+
+	take_data(request, slot, blocks << request->split_ns->block_shift);
+	request->result -= blocks;
+	request->parts++;
+	if (request->result) {
+		request->call.opcode = PLX_NVME_IO_WRITE;
+		request->call.fuse = PLX_NVME_SQE_FUSE_SECOND;
+		plx_list_prepend(&qpair->waiting, &request->link);
+	}
+	qpair->submit(qpair, slot, &call);
+}
+
+/* A lone free slot is put aside, so that nothing overtakes the pair and the next one wakes it. */
+static bool find_two_slots(struct plx_nvme_qpair *qpair)
+{
+	struct nvme_slot *saved = qpair->saved_slot;
+
+	qpair->saved_slot = NULL;
+	if (saved) {
+		saved->next_free = qpair->free_slots;
+		qpair->free_slots = saved;
+	} else if (!qpair->free_slots->next_free) {
+		qpair->saved_slot = qpair->free_slots;
+		qpair->free_slots = NULL;
+	}
+	return qpair->free_slots;
+}
+
 static void send_waiting(struct plx_nvme_qpair *qpair)
 {
 	while (qpair->free_slots && qpair->gate != NVME_GATE_CLOSED) {
 		struct plx_nvme_request *request =
-			plx_list_pop(&qpair->waiting, struct plx_nvme_request, link);
+			plx_list_first(&qpair->waiting, struct plx_nvme_request, link);
 
-		if (!request)
+		if (!request ||
+		    (request->call.fuse == PLX_NVME_SQE_FUSE_FIRST && !find_two_slots(qpair)))
 			return;
+		plx_list_remove(&request->link);
 		if (qpair->needs_timer)
 			nvme_timeouts_start(qpair);
 		struct nvme_slot *slot = take_slot(qpair, request, request->call.opcode);
-		if (request->split_ns) {
+		if (plx_unlikely(request->call.fuse)) {
+			send_half(qpair, request, slot);
+		} else if (request->split_ns) {
 			send_part(qpair, request, slot);
 		} else {
 			set_data(slot, request->iov, request->iov_count, 0, request->bytes);
@@ -130,16 +168,14 @@ void nvme_qpair_enqueue(struct plx_nvme_qpair *qpair, struct plx_nvme_request *r
 	send_waiting(qpair);
 }
 
-/* The general way for any command on a range of blocks, even if one part will do. */
-static __attribute__((noinline)) bool
-enqueue_split(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
-	      struct plx_nvme_request *request, const struct iovec *iov, uint32_t iov_count,
-	      uint64_t lba, uint64_t blocks, uint16_t control, uint8_t opcode)
+static bool enqueue_parts(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
+			  struct plx_nvme_request *request, const struct plx_nvme_call *call,
+			  const struct iovec *iov, uint32_t iov_count, uint64_t blocks)
 {
 	if (qpair->gate != NVME_GATE_OPEN)
 		return false;
 	request->split_ns = ns;
-	request->call = block_call(opcode, ns->id, lba, 1, control);
+	request->call = *call;
 	request->iov = iov;
 	request->iov_count = iov_count;
 	request->bytes = 0;
@@ -149,6 +185,17 @@ enqueue_split(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
 	plx_list_append(&qpair->waiting, &request->link);
 	send_waiting(qpair);
 	return true;
+}
+
+/* The general way for any command on a range of blocks, even if one part will do. */
+static __attribute__((noinline)) bool
+enqueue_split(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
+	      struct plx_nvme_request *request, const struct iovec *iov, uint32_t iov_count,
+	      uint64_t lba, uint64_t blocks, uint16_t control, uint8_t opcode)
+{
+	struct plx_nvme_call call = block_call(opcode, ns->id, lba, 1, control);
+
+	return enqueue_parts(qpair, ns, request, &call, iov, iov_count, blocks);
 }
 
 static inline bool fits_one_command(const struct plx_nvme_ns *ns, uint64_t lba, uint32_t blocks)
@@ -199,6 +246,16 @@ bool plx_nvme_compare(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns
 			     PLX_NVME_IO_COMPARE);
 }
 
+bool plx_nvme_compare_and_write(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
+				struct plx_nvme_request *request, const struct iovec iov[2],
+				uint64_t lba, uint32_t blocks, uint16_t control)
+{
+	struct plx_nvme_call call = block_call(PLX_NVME_IO_COMPARE, ns->id, lba, blocks, control);
+
+	call.fuse = PLX_NVME_SQE_FUSE_FIRST;
+	return enqueue_parts(qpair, ns, request, &call, iov, 2, 2 * (uint64_t)blocks);
+}
+
 bool plx_nvme_write_zeroes(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
 			   struct plx_nvme_request *request, uint64_t lba, uint64_t blocks,
 			   uint16_t control)
@@ -234,7 +291,9 @@ bool plx_nvme_flush(struct plx_nvme_qpair *qpair, const struct plx_nvme_ns *ns,
 /* The first failure is the request's, and the parts that were not yet sent never are. */
 static void fail_split(struct plx_nvme_request *request, uint16_t status)
 {
-	if (request->status)
+	/* But a fused half that failed only because the other did is not the cause. */
+	if (request->status &&
+	    (request->status & PLX_NVME_STATUS_MASK) != PLX_NVME_ABORTED_FAILED_FUSED)
 		return;
 	request->status = status;
 	request->result = 0;

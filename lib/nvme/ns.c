@@ -19,6 +19,18 @@ struct scan {
 	struct plx_error *error;
 };
 
+/* A fused pair needs two commands in flight. Only one block is sure to cross no atomic boundary. */
+static uint32_t fused_limit(const struct plx_nvme_info *info, const struct plx_nvme_id_ns *id)
+{
+	bool has_own = id->nsfeat & PLX_NVME_NSFEAT_ATOMICS && id->nacwu;
+
+	if (!(info->identify.fuses & PLX_NVME_FUSES_COMPARE_AND_WRITE) ||
+	    PLX_NVME_CAP_MQES(info->cap) < 2 || info->identify.maxcmd == 1 ||
+	    info->options.io_queue_size < 3)
+		return 0;
+	return id->nabsn ? 1 : (has_own ? id->nacwu : info->identify.acwu) + 1u;
+}
+
 static void set_limits(struct plx_nvme_ns *ns, const struct plx_nvme_ctrlr *ctrlr,
 		       const struct plx_nvme_id_ns *id)
 {
@@ -29,6 +41,7 @@ static void set_limits(struct plx_nvme_ns *ns, const struct plx_nvme_ctrlr *ctrl
 	ns->max_blocks = plx_min(transfer_bytes >> ns->block_shift, MAX_COMMAND_BLOCKS);
 	ns->boundary_blocks = plx_is_power_of_two(id->noiob) ? id->noiob : 0;
 	ns->can_compare = oncs & PLX_NVME_ONCS_COMPARE;
+	ns->max_compare_and_write_blocks = plx_min(fused_limit(&ctrlr->info, id), ns->max_blocks);
 	/* Without a limit of its own, some drives hold Write Zeroes to that of a transfer. */
 	if (oncs & PLX_NVME_ONCS_WRITE_ZEROES)
 		ns->max_zeroes_blocks = plx_min(

@@ -20,7 +20,7 @@ post(struct pcie_qpair *queue, const struct nvme_slot *slot, const struct plx_nv
 	struct plx_nvme_sqe *sqe = &queue->sq[tail];
 
 	/* Dwords 2 to 5 are always zero, as the ring was made. */
-	*(uint32_t *)sqe = call->opcode | flags << 8 | (uint32_t)slot->cid << 16;
+	*(uint32_t *)sqe = call->opcode | (call->fuse | flags) << 8 | (uint32_t)slot->cid << 16;
 	sqe->nsid = call->nsid;
 	sqe->prp1 = first;
 	sqe->prp2 = second;

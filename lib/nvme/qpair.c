@@ -49,7 +49,7 @@ static void free_slots(struct plx_nvme_qpair *qpair)
 {
 	free(qpair->slots);
 	free(qpair->unmaps);
-	qpair->slots = qpair->free_slots = NULL;
+	qpair->slots = qpair->free_slots = qpair->saved_slot = NULL;
 	qpair->unmaps = NULL;
 }
 

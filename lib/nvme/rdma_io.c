@@ -131,7 +131,7 @@ void nvme_rdma_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 	uint8_t code = call->opcode == PLX_NVME_OPCODE_FABRICS ? call->nsid : call->opcode;
 
 	capsule->sqe = (struct plx_nvme_sqe){ .opcode = call->opcode,
-					      .flags = PLX_NVME_SQE_USE_SGL,
+					      .flags = PLX_NVME_SQE_USE_SGL | call->fuse,
 					      .cid = slot->cid,
 					      .nsid = call->nsid,
 					      .sgl.type = PLX_NVME_SGL_KEYED,

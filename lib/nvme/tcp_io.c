@@ -64,7 +64,7 @@ void nvme_tcp_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 	command->capsule = (struct plx_tcp_command){
 		.common.type = PLX_TCP_COMMAND,
 		.sqe = { .opcode = call->opcode,
-			 .flags = PLX_NVME_SQE_USE_SGL,
+			 .flags = PLX_NVME_SQE_USE_SGL | call->fuse,
 			 .cid = slot->cid,
 			 .nsid = call->nsid,
 			 .sgl = { .length = slot->bytes,

@@ -54,6 +54,7 @@ struct plx_nvme_qpair {
 	void (*submit)(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 		       const struct plx_nvme_call *call);
 	struct nvme_slot *free_slots;
+	struct nvme_slot *saved_slot; /* for a fused pair that waits for another */
 	struct plx_list waiting, link;
 	bool needs_timer, is_connected, has_authenticated;
 	struct nvme_unmap *unmaps; /* one for each slot */

@@ -255,7 +255,7 @@ uint16_t nvmf_fused_arrive(struct plx_nvmf_request *request)
 		return close_pair(open, request);
 	if (open) {
 		open->halves[WRITE].state = OVER;
-		fail_pair(queue, open, PLX_NVME_ABORTED_MISSING_FUSED | PLX_NVME_DNR);
+		fail_pair(queue, open, PLX_NVME_ABORTED_MISSING_FUSED);
 	}
 	if (!fuse)
 		return PLX_NVME_SUCCESS;
@@ -263,5 +263,5 @@ uint16_t nvmf_fused_arrive(struct plx_nvmf_request *request)
 	    !nvmf_fused_is_supported(queue->controller))
 		return NVMF_BAD_FIELD;
 	return fuse == PLX_NVME_SQE_FUSE_FIRST ? open_pair(request)
-					       : PLX_NVME_ABORTED_MISSING_FUSED | PLX_NVME_DNR;
+					       : PLX_NVME_ABORTED_MISSING_FUSED;
 }

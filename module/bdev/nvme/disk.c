@@ -23,7 +23,8 @@ static uint32_t io_types(const struct plx_nvme_ns *ns)
 	return PLX_IO_READ_WRITE | PLX_IO_BIT(PLX_IO_FLUSH) |
 	       (ns->max_unmap_blocks ? PLX_IO_BIT(PLX_IO_UNMAP) : 0) |
 	       (ns->max_zeroes_blocks ? PLX_IO_BIT(PLX_IO_WRITE_ZEROES) : 0) |
-	       (ns->can_compare ? PLX_IO_BIT(PLX_IO_COMPARE) : 0);
+	       (ns->can_compare ? PLX_IO_BIT(PLX_IO_COMPARE) : 0) |
+	       (ns->max_compare_and_write_blocks ? PLX_IO_BIT(PLX_IO_COMPARE_AND_WRITE) : 0);
 }
 
 /* Whether `ns` can serve a disk that has a path. */
@@ -31,7 +32,8 @@ static bool disk_accepts(struct disk *disk, const struct plx_nvme_ns *ns)
 {
 	const struct path *first = plx_list_first(&disk->paths, struct path, disk_link);
 
-	return namespaces_are_same(&first->ns, ns) && !(disk->bdev.limits.types & ~io_types(ns));
+	return namespaces_are_same(&first->ns, ns) && !(disk->bdev.limits.types & ~io_types(ns)) &&
+	       disk->bdev.limits.max_compare_and_write_blocks <= ns->max_compare_and_write_blocks;
 }
 
 /* ---- The block device ---- */
@@ -145,7 +147,9 @@ static struct disk *disk_create(struct controller *controller, const struct plx_
 	};
 	disk->bdev.limits = (struct plx_bdev_limits){
 		.types = io_types(ns),
-		.fua_types = io_types(ns) & (PLX_IO_READ_WRITE | PLX_IO_BIT(PLX_IO_WRITE_ZEROES)),
+		.fua_types = io_types(ns) & (PLX_IO_READ_WRITE | PLX_IO_BIT(PLX_IO_WRITE_ZEROES) |
+					     PLX_IO_BIT(PLX_IO_COMPARE_AND_WRITE)),
+		.max_compare_and_write_blocks = ns->max_compare_and_write_blocks,
 		.max_bytes = MAX_REQUEST_BYTES,
 	};
 	choose_uuid(&disk->bdev.info, ns, nvme);

@@ -117,6 +117,9 @@ static inline bool start_command(struct route *route, struct plx_bdev_io *io)
 		return plx_nvme_flush(qpair, ns, request);
 	if (io->type == PLX_IO_COMPARE)
 		return plx_nvme_compare(qpair, ns, request, io->iov, io->iov_count, lba, blocks);
+	if (io->type == PLX_IO_COMPARE_AND_WRITE)
+		return plx_nvme_compare_and_write(qpair, ns, request, io->iov, lba, blocks,
+						  control);
 	if (io->type == PLX_IO_UNMAP)
 		return plx_nvme_unmap(qpair, ns, request, lba, io->num_blocks);
 	if (io->flags & PLX_IO_MAY_UNMAP)

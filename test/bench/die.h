@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #define die(...) (fprintf(stderr, __VA_ARGS__), fputc('\n', stderr), exit(2))
 
@@ -25,4 +26,13 @@ static inline unsigned number_or_die(const char *what, const char *text, unsigne
 	if (end == text || *end || value < min || value > max)
 		die("%s takes a number from %u to %u", what, min, max);
 	return value;
+}
+
+static inline void allow_many_files(void)
+{
+	struct rlimit files;
+
+	if (getrlimit(RLIMIT_NOFILE, &files) ||
+	    setrlimit(RLIMIT_NOFILE, &(struct rlimit){ files.rlim_max, files.rlim_max }))
+		die("the limit on files: %s", strerror(errno));
 }

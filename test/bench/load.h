@@ -11,9 +11,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#define LOAD_FLAGS "c:q:b:r:t:V"
-#define LOAD_USAGE                                                                   \
-	"[-c queues] [-q depth] [-b io_bytes] [-r read_percent] [-t seconds] [-V]\n" \
+#define LOAD_FLAGS "c:q:b:r:t:R:V"
+#define LOAD_USAGE                                                                             \
+	"[-c queues] [-q depth] [-b io_bytes] [-r read_percent] [-t seconds] [-R iops] [-V]\n" \
+	"  -R sends I/O at even intervals, to each queue in turn\n"                            \
 	"  -V fills the device first, then checks both ends of every block that it reads"
 
 #define WARM_UP_NS 200000000ull
@@ -23,7 +24,7 @@
 enum { STEP_BITS = 5, STEPS = 1 << STEP_BITS, BUCKETS = 64 * STEPS };
 
 static struct {
-	unsigned queues, depth, io_bytes, read_percent;
+	unsigned queues, depth, io_bytes, read_percent, rate;
 	double seconds;
 	bool verify;
 } opt = { .queues = 1, .depth = 32, .io_bytes = 4096, .read_percent = 100, .seconds = 2 };
@@ -34,6 +35,7 @@ enum phase { FILL, WARM, MEASURE, DRAIN };
 static struct {
 	enum phase phase;
 	uint64_t blocks, filled, in_flight;
+	uint64_t queue_count, turn, due_ns; /* for -R */
 	uint64_t began_ns, last_completion_ns, elapsed_ns;
 	uint64_t ios, latency_sum_ns, latency_max_ns, histogram[BUCKETS];
 } run;
@@ -56,6 +58,9 @@ static inline bool parse_load_flag(int flag)
 	case 't':
 		opt.seconds = strtod(optarg, NULL);
 		return opt.seconds > 0;
+	case 'R':
+		opt.rate = number_or_die("-R", optarg, 1, 100000000);
+		return true;
 	case 'V':
 		opt.verify = true;
 		return true;
@@ -94,8 +99,9 @@ static inline void run_enter(enum phase phase, uint64_t now)
 	run.began_ns = now;
 }
 
-static inline void run_start(uint64_t device_bytes)
+static inline void run_start(uint64_t device_bytes, unsigned queue_count)
 {
+	run.queue_count = queue_count;
 	run.blocks = device_bytes / opt.io_bytes;
 	if (!run.blocks)
 		die("the device is smaller than one I/O");
@@ -103,10 +109,26 @@ static inline void run_start(uint64_t device_bytes)
 	run_enter(opt.verify ? FILL : WARM, run.last_completion_ns);
 }
 
-/* Chooses the next I/O, or returns false where the phase wants none. */
-static inline bool run_next(uint64_t *block, bool *is_read)
+/* After a hold-up it catches up, but by no more than this. */
+#define MAX_ARREARS_NS 10000000ull
+
+static inline bool run_takes_turn(unsigned queue, uint64_t now)
+{
+	if (queue != run.turn || now < run.due_ns)
+		return false;
+	if (now - run.due_ns > MAX_ARREARS_NS)
+		run.due_ns = now;
+	run.due_ns += 1000000000 / opt.rate;
+	run.turn = (run.turn + 1) % run.queue_count;
+	return true;
+}
+
+/* Chooses a queue's next I/O, or returns false where the phase or the rate wants none. */
+static inline bool run_next(unsigned queue, uint64_t now, uint64_t *block, bool *is_read)
 {
 	if (run.phase == DRAIN || (run.phase == FILL && run.filled == run.blocks))
+		return false;
+	if (__builtin_expect(opt.rate, 0) && run.phase != FILL && !run_takes_turn(queue, now))
 		return false;
 
 	uint64_t random = random64();
@@ -166,12 +188,14 @@ static inline double percentile_us(double fraction)
 	return 0;
 }
 
-static inline void run_report(void)
+/* `more` is further members of the object, each after a comma. */
+static inline void run_report(const char *more)
 {
 	if (!run.ios)
 		die("no I/O completed while measuring");
 	printf("{\"iops\": %.0f, \"mean_us\": %.2f, \"p50_us\": %.2f, \"p99_us\": %.2f, "
-	       "\"max_us\": %.0f}\n",
+	       "\"p9999_us\": %.2f, \"max_us\": %.0f%s}\n",
 	       run.ios * 1e9 / run.elapsed_ns, run.latency_sum_ns / 1e3 / run.ios,
-	       percentile_us(.5), percentile_us(.99), run.latency_max_ns / 1e3);
+	       percentile_us(.5), percentile_us(.99), percentile_us(.9999),
+	       run.latency_max_ns / 1e3, more);
 }

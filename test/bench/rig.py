@@ -136,7 +136,7 @@ def serve_floor(stack: ExitStack, protocol: str, disk: str) -> Contender:
     mib = DISK_MIB if disk == "malloc" else 0
     process = run_until_closed(stack, *argv, mib)
     wait_for(lambda: accepts(("127.0.0.1", port) if is_tcp else path), "the floor to listen")
-    return Contender(process, ["-p", str(port)] if is_tcp else [path])
+    return Contender(process, ["-p", str(port), "-n", NQN] if is_tcp else [path])
 
 
 def load(generator: str, *args: str) -> dict[str, float]:

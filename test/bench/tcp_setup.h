@@ -13,12 +13,13 @@ enum { CNS_NAMESPACE, CNS_CONTROLLER, FEATURE_QUEUE_COUNT = 7 };
 enum { USES_SGL = 0x40, SGL_IN_CAPSULE = 0x01, SGL_TRANSPORT = 0x5a };
 /* This attribute of Connect lets a target use the SUCCESS flag in place of a response. */
 enum { NO_SQ_FLOW_CONTROL = 4 };
+enum { ANY_CONTROLLER = 0xffff };
 
 static struct {
 	const char *subnqn;
 	unsigned port, lba_bytes, in_capsule_bytes, max_h2c_bytes;
 	uint16_t cntlid;
-} target = { .subnqn = "nqn.2016-06.io.spdk:cnode1", .port = 4420, .cntlid = 0xffff };
+} target = { .subnqn = "nqn.2016-06.io.spdk:cnode1", .port = 4420 };
 
 static inline void send_all(int fd, const void *buffer, size_t length)
 {

@@ -8,7 +8,7 @@
 
 #include <unistd.h>
 
-enum { BLOCK_SHIFT = 12, MAX_CONNECTIONS = 512, MAX_BATCH = 256, TURNS_PER_ACCEPT = 1024 };
+enum { BLOCK_SHIFT = 12, MAX_CONNECTIONS = 8192, MAX_BATCH = 256, POLLS_PER_ACCEPT = 4096 };
 
 struct connection {
 	int fd;
@@ -131,13 +131,15 @@ int main(int argc, char **argv)
 	if (argc != 3)
 		die("usage: tcpfloor PORT MIB   (MIB 0 is a null disk)");
 	disk_create(argv[2]);
+	allow_many_files();
 
 	int listener = listen_on(number_or_die("PORT", argv[1], 1, UINT16_MAX));
 
-	for (unsigned turn = 0;; turn++) {
-		bool may_accept = turn % TURNS_PER_ACCEPT == 0 && count < MAX_CONNECTIONS;
+	for (unsigned polls = 0;;) {
+		bool may_accept = polls >= POLLS_PER_ACCEPT && count < MAX_CONNECTIONS;
 		int fd = may_accept ? accept(listener, NULL, NULL) : -1;
 
+		polls = may_accept ? 0 : polls + count + 1;
 		if (fd >= 0)
 			connections[count++] =
 				(struct connection){ fd, 0, zeroed_or_die(1, RX_BYTES) };

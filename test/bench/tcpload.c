@@ -19,11 +19,15 @@ struct queue {
 	int fd;
 	struct slot *slots;
 	uint16_t *idle;
-	unsigned idle_count, rx_fill, tx_count;
+	unsigned number, idle_count, rx_fill, tx_count;
 	char *rx;
 	struct iovec *tx;
 };
 
+enum { MAX_CONTROLLERS = 256 };
+
+static const char *subnqns[MAX_CONTROLLERS];
+static unsigned controller_count;
 static char filler[MAX_IO_BYTES];
 
 static void push(struct queue *q, void *base, size_t length)
@@ -43,7 +47,7 @@ static void submit(struct queue *q, uint64_t now)
 	uint64_t block;
 	bool is_read;
 
-	while (q->idle_count && run_next(&block, &is_read)) {
+	while (q->idle_count && run_next(q->number, now, &block, &is_read)) {
 		uint16_t cid = q->idle[--q->idle_count];
 		struct slot *s = &q->slots[cid];
 		unsigned lbas = opt.io_bytes / target.lba_bytes;
@@ -200,36 +204,58 @@ static void parse_flags(int argc, char **argv)
 	for (int flag; (flag = getopt(argc, argv, "p:n:" LOAD_FLAGS)) != -1;) {
 		if (flag == 'p')
 			target.port = number_or_die("-p", optarg, 1, UINT16_MAX);
-		else if (flag == 'n')
-			target.subnqn = optarg;
+		else if (flag == 'n' && controller_count < MAX_CONTROLLERS)
+			subnqns[controller_count++] = optarg;
 		else if (!parse_load_flag(flag))
-			die("usage: tcpload [-p port] [-n subnqn] " LOAD_USAGE);
+			die("usage: tcpload [-p port] [-n subnqn]... " LOAD_USAGE
+			    "\n  Each -n is a controller with that many queues; -V takes them for "
+			    "one disk");
 	}
+	if (!controller_count)
+		subnqns[controller_count++] = target.subnqn;
+}
+
+/* Returns the size of its disk. */
+static uint64_t start_host(const char *subnqn, struct queue *queues)
+{
+	target.subnqn = subnqn;
+	target.cntlid = ANY_CONTROLLER;
+
+	uint64_t device_bytes = start_controller(opt.queues);
+
+	if ((opt.io_bytes & (target.lba_bytes - 1)) || opt.io_bytes > MAX_IO_BYTES)
+		die("-b takes a multiple of %u up to %u", target.lba_bytes, MAX_IO_BYTES);
+	for (unsigned i = 0; i < opt.queues; i++)
+		start_queue(&queues[i], i + 1);
+	return device_bytes;
 }
 
 int main(int argc, char **argv)
 {
 	parse_flags(argc, argv);
 
-	uint64_t device_bytes = start_controller(opt.queues);
+	unsigned count = controller_count * opt.queues;
+	struct queue *queues = zeroed_or_die(count, sizeof(*queues));
+	uint64_t smallest_bytes = UINT64_MAX;
 
-	if ((opt.io_bytes & (target.lba_bytes - 1)) || opt.io_bytes > MAX_IO_BYTES)
-		die("-b takes a multiple of %u up to %u", target.lba_bytes, MAX_IO_BYTES);
+	allow_many_files();
+	for (unsigned i = 0; i < controller_count; i++) {
+		uint64_t bytes = start_host(subnqns[i], &queues[(size_t)i * opt.queues]);
 
-	struct queue *queues = zeroed_or_die(opt.queues, sizeof(*queues));
-
-	for (unsigned i = 0; i < opt.queues; i++)
-		start_queue(&queues[i], i + 1);
+		smallest_bytes = bytes < smallest_bytes ? bytes : smallest_bytes;
+	}
+	for (unsigned i = 0; i < count; i++)
+		queues[i].number = i;
 	memset(filler, 0xa5, sizeof(filler));
-	run_start(device_bytes);
+	run_start(smallest_bytes, count);
 	while (run_continues(now_ns())) {
-		for (struct queue *q = queues; q < queues + opt.queues; q++) {
+		for (struct queue *q = queues; q < queues + count; q++) {
 			if (q->idle_count < opt.depth)
 				receive(q);
 			submit(q, now_ns());
 			flush(q);
 		}
 	}
-	run_report();
+	run_report("");
 	free(queues);
 }

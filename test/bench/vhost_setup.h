@@ -12,6 +12,7 @@
 
 enum { PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 << 20, PROTOCOL_VERSION = 1 };
 
+/* The VM that is being attached. */
 static struct {
 	int sock;
 	uint64_t protocol_features;
@@ -25,11 +26,6 @@ static inline void *guest_alloc(size_t bytes)
 
 	vm.used_bytes += (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 	return start;
-}
-
-static inline uint64_t guest_address(const void *pointer)
-{
-	return (const char *)pointer - vm.memory;
 }
 
 /* Sends a message, with a descriptor unless `fd` is negative. */
@@ -102,6 +98,7 @@ static inline void attach(const char *path, uint64_t wanted_features)
 	struct sockaddr_un to = unix_address(path);
 	struct timeval patience = { .tv_sec = 10 };
 
+	vm.used_bytes = 0;
 	vm.sock = socket(AF_UNIX, SOCK_STREAM, 0);
 	setsockopt(vm.sock, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
 	if (connect(vm.sock, (void *)&to, sizeof(to)))

@@ -10,9 +10,11 @@
 #include <linux/virtio_scsi.h>
 
 #define USAGE                                                                                  \
-	"usage: vhostload [-S] [-i] [-k] SOCKET " LOAD_USAGE                                   \
+	"usage: vhostload [-S] [-i] [-k] SOCKET... " LOAD_USAGE                                \
 	"\n  -S speaks virtio-scsi; -i asks for completion interrupts, as a guest kernel does" \
-	"\n  -k has the back end keep records of requests in flight, as QEMU does"
+	"\n  -k has the back end keep records of requests in flight, as QEMU does"             \
+	"\n  Each SOCKET is a VM with that many queues. slowest_share is the least VM's rate " \
+	"over the mean"
 
 enum { DESCS_PER_IO = 4, MAX_DEPTH = RING_SIZE / DESCS_PER_IO };
 /* Enough for a ring and the headers of its requests. */
@@ -42,7 +44,9 @@ struct slot {
 struct queue {
 	struct vring ring;
 	struct shared_request *requests;
-	char *data;
+	char *data, *memory;
+	unsigned number;
+	uint64_t completed;
 	struct slot slots[MAX_DEPTH];
 	uint16_t idle[MAX_DEPTH], idle_count, avail, published, used;
 	int kick;
@@ -51,10 +55,16 @@ struct queue {
 static bool is_scsi, wants_interrupts, wants_tracking;
 static unsigned lba_bytes = SECTOR_BYTES;
 
+static uint64_t guest_address(const struct queue *q, const void *pointer)
+{
+	return (const char *)pointer - q->memory;
+}
+
 static void start_queue(struct queue *q, unsigned index)
 {
 	vring_init(&q->ring, RING_SIZE, guest_alloc(vring_size(RING_SIZE, RING_ALIGNMENT)),
 		   RING_ALIGNMENT);
+	q->memory = vm.memory;
 	q->ring.avail->flags = wants_interrupts ? 0 : VRING_AVAIL_F_NO_INTERRUPT;
 	q->requests = guest_alloc(opt.depth * sizeof(*q->requests));
 	q->data = guest_alloc((size_t)opt.depth * opt.io_bytes);
@@ -73,12 +83,12 @@ static void offer(struct queue *q, unsigned slot, unsigned data_bytes, bool is_r
 {
 	struct shared_request *r = &q->requests[slot];
 	unsigned head = slot * DESCS_PER_IO;
-	struct vring_desc out = { guest_address(&r->out),
+	struct vring_desc out = { guest_address(q, &r->out),
 				  is_scsi ? sizeof(r->out.scsi) : sizeof(r->out.blk) };
-	struct vring_desc in = { guest_address(&r->in),
+	struct vring_desc in = { guest_address(q, &r->in),
 				 is_scsi ? sizeof(r->in.scsi) : sizeof(r->in.blk),
 				 VRING_DESC_F_WRITE };
-	struct vring_desc data = { guest_address(data_of(q, slot)), data_bytes,
+	struct vring_desc data = { guest_address(q, data_of(q, slot)), data_bytes,
 				   is_read ? VRING_DESC_F_WRITE : 0 };
 	bool is_data_last = is_scsi && is_read;
 	struct vring_desc chain[] = { out, is_data_last ? in : data, is_data_last ? data : in };
@@ -166,7 +176,7 @@ static void submit(struct queue *q, uint64_t now)
 	uint64_t block;
 	bool is_read;
 
-	while (q->idle_count && run_next(&block, &is_read)) {
+	while (q->idle_count && run_next(q->number, now, &block, &is_read)) {
 		unsigned slot = q->idle[--q->idle_count], lbas = opt.io_bytes / lba_bytes;
 		struct shared_request *r = &q->requests[slot];
 		uint64_t *data = data_of(q, slot);
@@ -207,12 +217,12 @@ static void reap(struct queue *q, uint64_t now)
 			die("wrong data in block %lu", s->block);
 		s->is_busy = false;
 		q->idle[q->idle_count++] = slot;
+		q->completed += run.phase == MEASURE;
 		run_complete(s->submitted_ns, now);
 	}
 }
 
-/* Returns the socket's path. */
-static const char *parse_flags(int argc, char **argv)
+static void parse_flags(int argc, char **argv)
 {
 	for (int flag; (flag = getopt(argc, argv, "Sik" LOAD_FLAGS)) != -1;) {
 		if (flag == 'S')
@@ -224,34 +234,70 @@ static const char *parse_flags(int argc, char **argv)
 		else if (!parse_load_flag(flag))
 			die(USAGE);
 	}
-	if (optind + 1 != argc)
+	if (optind == argc)
 		die(USAGE);
+	if (opt.verify && optind + 1 != argc)
+		die("-V takes one socket");
 	if (opt.depth > MAX_DEPTH)
 		die("-q takes a number up to %u", MAX_DEPTH);
-	return argv[optind];
 }
 
-int main(int argc, char **argv)
+/* Returns the size of its disk. */
+static uint64_t start_vm(const char *path, struct queue *queues)
 {
-	const char *path = parse_flags(argc, argv);
 	unsigned first = is_scsi ? SCSI_FIRST_REQUEST_RING : 0, rings = first + opt.queues;
-	struct queue *queues = zeroed_or_die(rings, sizeof(*queues));
 
 	attach(path, 1ull << VIRTIO_F_VERSION_1 | (is_scsi ? 0 : 1ull << VIRTIO_BLK_F_MQ));
 	share_memory(rings * ((size_t)opt.depth * opt.io_bytes + RING_OVERHEAD_BYTES));
 	if (wants_tracking)
 		track_inflight(rings);
 	for (unsigned i = 0; i < rings; i++)
-		start_queue(&queues[i], i);
+		start_queue(i < first ? &(struct queue){ 0 } : &queues[i - first], i);
 	/* After a round trip, the back end has seen every message. */
 	ask(GET_FEATURES);
-	run_start(is_scsi ? scsi_capacity(&queues[first]) : blk_capacity());
+	return is_scsi ? scsi_capacity(queues) : blk_capacity();
+}
+
+static double slowest_share(const struct queue *queues, unsigned vm_count)
+{
+	uint64_t least = UINT64_MAX;
+
+	for (unsigned i = 0; i < vm_count; i++) {
+		uint64_t completed = 0;
+
+		for (unsigned j = 0; j < opt.queues; j++)
+			completed += queues++->completed;
+		least = completed < least ? completed : least;
+	}
+	return (double)least * vm_count / run.ios;
+}
+
+int main(int argc, char **argv)
+{
+	parse_flags(argc, argv);
+
+	unsigned vm_count = argc - optind, count = vm_count * opt.queues;
+	struct queue *queues = zeroed_or_die(count, sizeof(*queues));
+	uint64_t smallest_bytes = UINT64_MAX;
+	char share[64];
+
+	allow_many_files();
+	for (unsigned i = 0; i < vm_count; i++) {
+		uint64_t bytes = start_vm(argv[optind + i], &queues[(size_t)i * opt.queues]);
+
+		smallest_bytes = bytes < smallest_bytes ? bytes : smallest_bytes;
+	}
+	for (unsigned i = 0; i < count; i++)
+		queues[i].number = i;
+	run_start(smallest_bytes, count);
 	for (uint64_t now = now_ns(); run_continues(now); now = now_ns()) {
-		for (struct queue *q = queues + first; q < queues + rings; q++) {
+		for (struct queue *q = queues; q < queues + count; q++) {
 			reap(q, now);
 			submit(q, now);
 		}
 	}
-	run_report();
+	snprintf(share, sizeof(share), ", \"slowest_share\": %.3f",
+		 slowest_share(queues, vm_count));
+	run_report(share);
 	free(queues);
 }

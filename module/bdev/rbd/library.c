@@ -1,0 +1,34 @@
+/* Loads librbd when it is first needed. */
+#include "internal.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+
+#define LIBRARY "librbd.so.1"
+
+struct ceph_library ceph;
+
+/* librados comes with it, and its functions are found through the same handle. */
+static bool find_functions(void *library)
+{
+	bool has_all = true;
+
+#define CEPH_FIND(name) has_all = has_all && (ceph.name = dlsym(library, #name));
+	CEPH_FUNCTIONS(CEPH_FIND)
+	return has_all;
+}
+
+int ceph_load(struct plx_error *error)
+{
+	static bool is_loaded;
+
+	if (is_loaded)
+		return 0;
+	void *library = BLOCKING(dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL));
+	is_loaded = is_loaded || (library && find_functions(library));
+	if (is_loaded)
+		return 0;
+	return plx_fail(error, -ENOTSUP, "no_ceph_library", NULL,
+			"Cannot load Ceph's " LIBRARY " (%s). Install librbd1, of Ceph 16 or later.",
+			dlerror());
+}

@@ -42,7 +42,8 @@ lib/nvmf.uses := auth sock bdev
 lib/scsi.uses := bdev
 lib/vhost.uses := bdev guest
 
-lib/app.uses := metrics
+lib/app.uses := metrics sock
+lib/app.ldlibs := -lmicrohttpd
 
 lib/load.uses := app
 lib/load.ldlibs := -lm

@@ -23,6 +23,11 @@ json_t *plx_rpc_config_read(const char *path, struct plx_error *error);
 /* The same from the old daemon's plan, in a takeover. */
 json_t *plx_rpc_config_inherit(struct plx_error *error);
 /*
+ * Checks a file and changes nothing; it needs no lock, and nothing started. Gives {format,
+ * findings, calls: [{subsystem, entry, method, params, findings}]}, a finding being {reason, text}.
+ */
+json_t *plx_rpc_config_check(const char *path);
+/*
  * Makes the calls that belong to the present state: run it once before plx_components_init() and
  * once after. With `ignore_errors`, a call that fails is logged and the rest go on. Yields.
  */

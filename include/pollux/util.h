@@ -200,6 +200,8 @@ void plx_log(enum plx_log_level level, const char *format, ...) PLX_PRINTF(2, 3)
 void plx_log_limited(enum plx_log_level level, const char *format, ...) PLX_PRINTF(2, 3);
 /* How many lines those two have left out. */
 uint64_t plx_log_suppressed_lines(void);
+/* Has this thread's lines go to `sink` instead, until it is called with NULL. */
+void plx_log_divert(void (*sink)(const char *text));
 void plx_log_flagged(const struct plx_log_flag *flag, const char *format, ...) PLX_PRINTF(2, 3);
 void plx_log_flag_register(struct plx_log_flag *flag);
 /* The first registered flag; follow `next` for the rest. */

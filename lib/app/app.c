@@ -1,5 +1,6 @@
 /* Start-up and shutdown, and the methods that steer them. */
 #include "internal.h"
+#include "metrics.h"
 #include "rpc_schema.h"
 
 #include <errno.h>
@@ -125,7 +126,7 @@ static int start_reactors(struct plx_error *error)
 
 static int configure_and_listen(struct plx_error *error)
 {
-	int result = configure(error);
+	int result = app_metrics_start(error) ?: configure(error);
 
 	if (!result && !settings.wait_for_rpc)
 		result = initialise(error);
@@ -197,6 +198,7 @@ static void shut_down(void)
 	}
 	plx_task_wait_until(is_not_handing_over, NULL, PLX_WAIT_FOREVER);
 	plx_rpc_server_stop();
+	app_metrics_stop();
 	plx_task_wait_until(is_not_initialising, NULL, PLX_WAIT_FOREVER);
 	plx_state_close();
 	plx_components_fini();

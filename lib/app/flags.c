@@ -1,9 +1,11 @@
 /* The flags that SPDK's daemons have. docs/flags.md describes them. */
 #include "internal.h"
+#include "metrics.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <pollux/env_pci.h>
+#include <pollux/rpc_server.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -114,6 +116,15 @@ static int show_version(const char *value, struct plx_error *error)
 	exit(0);
 }
 
+static int report_on_config(const char *value, struct plx_error *error)
+{
+	json_t *report = plx_rpc_config_check(value);
+	bool has_failed = json_dumpf(report, stdout, JSON_COMPACT) || puts("") < 0;
+
+	json_decref(report);
+	exit(has_failed);
+}
+
 /* A flag without help is an older spelling, and is not shown. */
 const struct plx_app_flag app_common_flags[] = {
 	{ 'm', "cpumask", "MASK", "cores for the reactors: 0x3 or [0-3,8] (0x1)", set_cpumask },
@@ -152,6 +163,10 @@ const struct plx_app_flag app_daemon_flags[] = {
 	{ 0, "takeover", NULL, "take everything from the daemon at -r", set_takes_over },
 	{ 0, "takeover-timeout", "SECONDS", "limit its preparation (60)", set_takeover_timeout },
 	{ 0, "takeover-pause", "SECONDS", "limit its pause of I/O (3)", set_takeover_pause },
+	{ 0, "metrics", "ADDR:PORT", "serve Prometheus metrics there", app_metrics_set_address },
+	{ 0, "metrics-auth", "FILE", "ask scrapers for the USER:PASSWORD in this file",
+	  app_metrics_set_auth },
+	{ 0, "report-on-config", "FILE", NULL, report_on_config }, /* for rpc.py check_config */
 	{ 0, "background", NULL, "return once it is ready, and serve on", set_in_background },
 	{ 0 },
 };

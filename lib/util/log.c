@@ -21,6 +21,7 @@ static _Atomic enum plx_log_level current_level = PLX_LOG_NOTICE;
 static struct plx_log_flag *flags;
 static _Atomic uint64_t suppressed_lines;
 static bool is_journal;
+static __thread void (*diversion)(const char *text);
 
 void plx_log_set_level(enum plx_log_level level)
 {
@@ -35,6 +36,11 @@ enum plx_log_level plx_log_get_level(void)
 uint64_t plx_log_suppressed_lines(void)
 {
 	return suppressed_lines;
+}
+
+void plx_log_divert(void (*sink)(const char *text))
+{
+	diversion = sink;
 }
 
 /* ---- Writing ---- */
@@ -144,7 +150,9 @@ static PLX_PRINTF(3, 0) void write_within_limit(enum plx_log_level level, bool i
 		limiter_of(is_from_peer ? (uintptr_t)format : plx_crc32c(0, text, bytes));
 	uint32_t count = count_in_this_second(limiter);
 
-	if (count > LIMITED_PER_SECOND || (is_from_peer && reader_is_behind())) {
+	if (diversion) {
+		diversion(text);
+	} else if (count > LIMITED_PER_SECOND || (is_from_peer && reader_is_behind())) {
 		limiter->left_out++;
 		suppressed_lines++;
 	} else {

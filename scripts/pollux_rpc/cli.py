@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import config
+from . import config, tools
 from .arguments import MethodParser
 from .client import Client, CommandError, failure_of
 from .schema import Catalogue, Json, Method
@@ -52,6 +52,7 @@ def show_help(catalogue: Catalogue) -> None:
     main_parser().print_help()
     texts = {name: catalogue.method(name).help for name in catalogue.names()}
     texts |= {name: command.__doc__ or "" for name, command in config.COMMANDS.items()}
+    texts |= tools.SUMMARIES
     print("\ncommands:")
     for name, text in sorted(texts.items()):
         print(f"  {name:38} {text.split('. ')[0].rstrip('.')}")
@@ -105,7 +106,9 @@ class Session:
         if name in self.catalogue.refusals:
             raise CommandError(f"{name} is not supported. {self.catalogue.refusals[name]}")
         if name not in self.catalogue.owners:
-            raise unknown_command(name, [*self.catalogue.names(), *config.COMMANDS])
+            raise unknown_command(
+                name, [*self.catalogue.names(), *config.COMMANDS, *tools.SUMMARIES]
+            )
         if name not in self.parsers:
             method = self.catalogue.method(name)
             self.parsers[name] = method, MethodParser(method)
@@ -113,7 +116,7 @@ class Session:
         return method, parser.parse_params(words)
 
     def run(self, name: str, *words: str) -> None:
-        if name in config.COMMANDS or name in self.plugin_parsers:
+        if name in config.COMMANDS or name in tools.SUMMARIES or name in self.plugin_parsers:
             self.run_compound(name, list(words))
             return
         method, params = self.parse(name, list(words))
@@ -123,12 +126,15 @@ class Session:
             show_result(method, self.client.call(method.name, params))
 
     def run_compound(self, name: str, words: list[str]) -> None:
-        parser = self.plugin_parsers.get(name) or config.parser_of(name)
+        parser_of = tools.parser_of if name in tools.SUMMARIES else config.parser_of
+        parser = self.plugin_parsers.get(name) or parser_of(name)
         args = parser.parse_args(words, argparse.Namespace(client=self.client))
         if self.args.dry_run:
             raise CommandError(f"{name} needs the daemon's answers, so it has no dry run.")
         if name in self.plugin_parsers:
             args.func(args)
+        elif name in tools.SUMMARIES:
+            tools.run(name, self.client, args)
         else:
             config.COMMANDS[name](self.client, args)
 

@@ -22,7 +22,8 @@ struct plx_nvmf_handover_ops {
 	void (*export_port)(struct plx_nvmf_port *port, struct plx_record *record);
 	/* Optional. A few words, such as "TLS", if this queue cannot be exported; otherwise NULL. */
 	const char *(*obstacle)(struct plx_nvmf_queue *queue);
-	/* A zeroed queue, or the one that the transport's own part has built; NULL for no memory. */
+	/* A zeroed queue, or the one that the transport's own part has built; NULL for no memory.
+	 * It may choose the `reactor`. */
 	struct plx_nvmf_queue *(*create_queue)(struct plx_nvmf_port *port,
 					       struct plx_record *record);
 
@@ -61,3 +62,5 @@ void plx_nvmf_request_export(const struct plx_nvmf_request *request, struct plx_
  * status to answer with once the host has sent its data. `length` and `direction` are set anyway.
  */
 uint16_t plx_nvmf_request_import(struct plx_nvmf_request *request, struct plx_record *record);
+/* Instead, for one that had failed and is only to be answered: set `queue` and `sqe` first. */
+void plx_nvmf_request_import_failed(struct plx_nvmf_request *request);

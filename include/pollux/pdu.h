@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include <pollux/handover_record.h>
 #include <pollux/sock.h>
 #include <pollux/spec/nvme_tcp.h>
 
@@ -95,6 +96,9 @@ void plx_pdu_stream_start(struct plx_pdu_stream *stream, const struct plx_pdu_st
  * close the socket. Allowed in any callback, and harmless on a stream that is not running.
  */
 void plx_pdu_stream_stop(struct plx_pdu_stream *stream);
+/* A paused stream receives nothing, and still sends what the socket takes at once. */
+void plx_pdu_stream_pause(struct plx_pdu_stream *stream);
+void plx_pdu_stream_resume(struct plx_pdu_stream *stream);
 /* Sends what it can at once, then a termination that quotes the last header; stops; calls `ended`.
  */
 void plx_pdu_stream_fail(struct plx_pdu_stream *stream, enum plx_tcp_fatal_error status,
@@ -127,3 +131,15 @@ void plx_pdu_stream_flush(struct plx_pdu_stream *stream);
  * bounds it; it may flush to make room.
  */
 bool plx_pdu_stream_may_lend(struct plx_pdu_stream *stream);
+
+/* ---- Passing a paused stream, without TLS, to another daemon ---- */
+
+/* What is unsent goes as bytes: the other daemon has no `done` to call. This changes nothing. */
+void plx_pdu_stream_export(struct plx_pdu_stream *stream, struct plx_record *record);
+/* In place of starting, and leaves it paused. */
+void plx_pdu_stream_import(struct plx_pdu_stream *stream, const struct plx_pdu_stream_ops *ops,
+			   struct plx_record *record);
+/* Whether `data` is still to follow a plx_pdu_receive_into(); if so, the importer says where to. */
+bool plx_pdu_stream_is_placing(const struct plx_pdu_stream *stream);
+void plx_pdu_stream_place_again(struct plx_pdu_stream *stream, const struct iovec *iov,
+				uint32_t iov_count);

@@ -163,6 +163,14 @@ uint16_t nvmf_dsm_execute(struct plx_nvmf_request *request);
 /* As plx_nvmf_queue_add(), on one of these cores. */
 void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
 			  const struct plx_cpuset *cores);
+/*
+ * The steps of adding and connecting, for a queue that no reactor runs yet: put it on its port and a
+ * core, give it its controller's tables by its `qid`, and put it on that controller's list.
+ */
+void nvmf_queue_enlist(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
+		       const struct plx_cpuset *cores);
+void nvmf_queue_bind(struct plx_nvmf_queue *queue, struct nvmf_controller *controller);
+void nvmf_controller_enlist(struct nvmf_controller *controller, struct plx_nvmf_queue *queue);
 /* On the reactor. The last hold to go has the queue destroyed. */
 void nvmf_queue_release(struct plx_nvmf_queue *queue);
 /* On the reactor. Restarts the Keep Alive timer. */

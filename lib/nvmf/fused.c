@@ -4,6 +4,7 @@
  * The halves pair as they are prepared, which is their order of arrival. Their data may come in any
  * order: the half that is executed first stays pending, and the other starts the disk's I/O.
  */
+#include "handover.h"
 #include "io.h"
 #include "sharing.h"
 
@@ -12,6 +13,7 @@
 
 enum { COMPARE, WRITE, HALVES };
 
+/* These numbers are in the handover's format. */
 enum half_state { AWAITED, PREPARED, EXECUTED, OVER };
 
 struct nvmf_pair {
@@ -264,4 +266,92 @@ uint16_t nvmf_fused_arrive(struct plx_nvmf_request *request)
 		return NVMF_BAD_FIELD;
 	return fuse == PLX_NVME_SQE_FUSE_FIRST ? open_pair(request)
 					       : PLX_NVME_ABORTED_MISSING_FUSED;
+}
+
+/* ---- A takeover: no pair is at the disk, and a half that waited is executed again ---- */
+
+void nvmf_fused_visit_parked(struct plx_nvmf_queue *queue,
+			     void (*visit)(struct plx_nvmf_request *request, void *arg), void *arg)
+{
+	for (struct nvmf_pair *pair = queue->pairs; pair; pair = pair->next) {
+		for (int i = 0; i < HALVES && !is_at_disk(pair); i++) {
+			if (pair->halves[i].state == EXECUTED)
+				visit(pair->halves[i].request, arg);
+		}
+	}
+}
+
+bool nvmf_fused_is_half(const struct plx_nvmf_request *request)
+{
+	struct nvmf_pair *pair;
+
+	return find_half(request->queue, PREPARED, 0, request, &pair) ||
+	       find_half(request->queue, EXECUTED, 0, request, &pair);
+}
+
+static void carry_pair(struct nvmf_pair *pair, struct plx_record *record)
+{
+	plx_record_carry(record, "failure", pair->failure);
+	for (int i = 0; i < HALVES; i++) {
+		struct plx_record *half = plx_record_nest(record, i == WRITE ? "write" : "compare");
+
+		plx_record_carry(half, "state", pair->halves[i].state);
+		plx_record_carry(half, "cid", pair->halves[i].cid);
+	}
+}
+
+void nvmf_fused_export(const struct plx_nvmf_queue *queue, struct plx_record *record)
+{
+	for (struct nvmf_pair *pair = queue->pairs; pair; pair = pair->next)
+		carry_pair(pair, plx_record_add(record, "pair"));
+}
+
+void nvmf_fused_import(struct plx_nvmf_queue *queue, struct plx_record *record)
+{
+	struct nvmf_pair **end = &queue->pairs;
+
+	plx_record_for_each(entry, record, "pair") {
+		*end = calloc(1, sizeof(**end));
+		if (!*end) {
+			plx_record_reject(record, "pair");
+			return;
+		}
+		carry_pair(*end, entry);
+		for (struct half *half = (*end)->halves; half < (*end)->halves + HALVES; half++)
+			half->state = half->state == EXECUTED ? PREPARED : half->state;
+		end = &(*end)->next;
+	}
+}
+
+/* A half that has no request yet: with that command ID, or with any for NULL. */
+static int find_vacancy(const struct plx_nvmf_queue *queue, const struct plx_nvme_sqe *sqe,
+			struct nvmf_pair **pair)
+{
+	for (*pair = queue->pairs; *pair; *pair = (*pair)->next) {
+		for (int i = 0; i < HALVES; i++) {
+			const struct half *half = &(*pair)->halves[i];
+
+			if (half->state == PREPARED && !half->request &&
+			    (!sqe || half->cid == sqe->cid))
+				return i;
+		}
+	}
+	return -1;
+}
+
+bool nvmf_fused_rejoin(struct plx_nvmf_request *request)
+{
+	struct nvmf_pair *pair;
+	int index = find_vacancy(request->queue, &request->sqe, &pair);
+
+	if (index >= 0)
+		join(pair, index, request);
+	return index >= 0;
+}
+
+bool nvmf_fused_have_rejoined(const struct plx_nvmf_queue *queue)
+{
+	struct nvmf_pair *pair;
+
+	return find_vacancy(queue, NULL, &pair) < 0;
 }

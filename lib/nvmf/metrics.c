@@ -4,6 +4,9 @@
  */
 #include "account.h"
 
+#include <pollux/handover.h>
+#include <pollux/metrics_handover.h>
+
 /* Where any host may connect, a peer can make up names without end. */
 enum { MAX_ABSENT_HOSTS = 1024 };
 
@@ -41,9 +44,9 @@ static struct key key_of(const struct nvmf_subsystem *subsystem, const char *hos
 }
 
 /* NULL if memory is short. */
-static struct account *account_of(const struct nvmf_controller *controller)
+static struct account *account_of(const struct nvmf_subsystem *subsystem, const char *hostnqn)
 {
-	struct key key = key_of(controller->subsystem, controller->hostnqn);
+	struct key key = key_of(subsystem, hostnqn);
 	struct account *account = plx_names_find(&accounts_by_key, key.text);
 
 	if (account) {
@@ -54,8 +57,8 @@ static struct account *account_of(const struct nvmf_controller *controller)
 			free(account);
 			return NULL;
 		}
-		account->subsystem = controller->subsystem;
-		memcpy(account->hostnqn, controller->hostnqn, sizeof(account->hostnqn));
+		account->subsystem = subsystem;
+		snprintf(account->hostnqn, sizeof(account->hostnqn), "%s", hostnqn);
 		account_count++;
 	}
 	plx_list_append(&accounts, &account->link);
@@ -72,7 +75,7 @@ static void close_account(struct account *account)
 
 static void count_controller(const struct nvmf_controller *controller)
 {
-	struct account *account = account_of(controller);
+	struct account *account = account_of(controller->subsystem, controller->hostnqn);
 
 	if (!account)
 		return;
@@ -111,7 +114,7 @@ void nvmf_account_retire_queue(const struct plx_nvmf_queue *queue)
 	if (account_count > present_count + 2 * (size_t)MAX_ABSENT_HOSTS)
 		take_census();
 
-	struct account *account = account_of(queue->controller);
+	struct account *account = account_of(queue->controller->subsystem, queue->controller->hostnqn);
 	if (account)
 		plx_meter_add(&account->retired, &queue->meter);
 }
@@ -161,3 +164,36 @@ static void collect_target(struct plx_scrape *scrape)
 }
 
 PLX_COLLECTOR(collect_target);
+
+/* ---- A takeover: the queues' meters start again, and the accounts keep what they had counted ---- */
+
+static int export_accounts(struct plx_record *all, struct plx_error *error)
+{
+	take_census();
+	plx_list_for_each(struct account, account, &accounts, link) {
+		struct plx_record *record = plx_record_add(all, "account");
+
+		plx_record_put_text(record, "nqn", account->subsystem->nqn);
+		plx_record_put_text(record, "hostnqn", account->hostnqn);
+		plx_meter_carry(&account->total, record);
+	}
+	return 0;
+}
+
+static int import_accounts(struct plx_record *all, struct plx_error *error)
+{
+	plx_record_for_each(record, all, "account") {
+		struct nvmf_subsystem *subsystem =
+			nvmf_subsystem_find(plx_record_get_text(record, "nqn"));
+		struct account *account =
+			subsystem ? account_of(subsystem, plx_record_get_text(record, "hostnqn"))
+				  : NULL;
+
+		if (account)
+			plx_meter_carry(&account->retired, record);
+	}
+	return 0;
+}
+
+PLX_HANDOVER(nvmf_accounts, .version = 1, .layer = PLX_HANDOVER_LAST,
+	     .state = { .export_to = export_accounts, .import_from = import_accounts });

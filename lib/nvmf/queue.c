@@ -132,7 +132,7 @@ static void deadline_passed(struct plx_timer *timer)
 
 void nvmf_queue_extend_deadline(struct plx_nvmf_queue *queue)
 {
-	if (queue->deadline_us && queue->state != NVMF_QUEUE_CLOSED)
+	if (queue->deadline_us && queue->state != NVMF_QUEUE_CLOSED && !queue->is_paused)
 		plx_timer_start(&queue->deadline, queue->deadline_us);
 	else
 		plx_timer_stop(&queue->deadline);
@@ -192,7 +192,7 @@ static void start_here(void *arg)
 	ops_of(queue)->start(queue);
 }
 
-void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
+void nvmf_queue_enlist(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
 			  const struct plx_cpuset *cores)
 {
 	const struct plx_nvmf_transport_options *options = &port->transport->options;
@@ -210,6 +210,12 @@ void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *po
 	queue->deadline_us = nvmf_connect_timeout_us(port);
 	plx_list_append(&nvmf_port_of(queue)->queues, &queue->port_link);
 	nvmf_port_of(queue)->queue_count++;
+}
+
+void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
+			  const struct plx_cpuset *cores)
+{
+	nvmf_queue_enlist(queue, port, cores);
 	plx_reactor_call(queue->reactor, start_here, queue);
 }
 
@@ -218,20 +224,10 @@ void plx_nvmf_queue_add(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port
 	nvmf_queue_add_among(queue, port, &nvmf_target.cores);
 }
 
-static void connect_here(void *arg)
+void nvmf_queue_bind(struct plx_nvmf_queue *queue, struct nvmf_controller *controller)
 {
-	const struct call *call = arg;
-	const struct plx_nvme_sqe *sqe = call->connect;
-	struct plx_nvmf_queue *queue = call->queue;
-	struct nvmf_controller *controller = call->controller;
-
 	queue->controller = controller;
-	queue->qid = sqe->connect.qid;
 	queue->is_io = queue->qid != 0;
-	queue->entries = sqe->connect.sqsize + 1U;
-	queue->sq_head = 1;
-	if (sqe->connect.cattr & PLX_NVMF_CONNECT_NO_FLOW_CONTROL)
-		queue->sq_head_mask = PLX_NVMF_NO_SQ_HEAD;
 	if (queue->is_io) {
 		queue->in_capsule_bytes = nvmf_controller_options(controller)->in_capsule_bytes;
 		queue->commands = queue->is_locked ? nvmf_admin_commands : nvmf_io_commands;
@@ -241,6 +237,32 @@ static void connect_here(void *arg)
 	}
 	if (queue->state == NVMF_QUEUE_NEW)
 		queue->state = NVMF_QUEUE_CONNECTED;
+}
+
+void nvmf_controller_enlist(struct nvmf_controller *controller, struct plx_nvmf_queue *queue)
+{
+	plx_list_append(&controller->queues, &queue->controller_link);
+	controller->references++;
+	if (queue->is_io) {
+		controller->io_queue_count++;
+	} else {
+		controller->admin = queue;
+		plx_reactor_unplace(queue->reactor);
+	}
+}
+
+static void connect_here(void *arg)
+{
+	const struct call *call = arg;
+	const struct plx_nvme_sqe *sqe = call->connect;
+	struct plx_nvmf_queue *queue = call->queue;
+
+	queue->qid = sqe->connect.qid;
+	queue->entries = sqe->connect.sqsize + 1U;
+	queue->sq_head = 1;
+	if (sqe->connect.cattr & PLX_NVMF_CONNECT_NO_FLOW_CONTROL)
+		queue->sq_head_mask = PLX_NVMF_NO_SQ_HEAD;
+	nvmf_queue_bind(queue, call->controller);
 	plx_timer_stop(&queue->deadline);
 }
 
@@ -252,16 +274,9 @@ void nvmf_queue_connect(const struct plx_nvmf_request *connect, struct nvmf_cont
 
 	make_call(connect_here,
 		  (struct call){ queue, .connect = &connect->sqe, .controller = controller });
-	plx_list_append(&controller->queues, &queue->controller_link);
-	controller->references++;
-	if (queue->is_io) {
-		controller->io_queue_count++;
-		history->io_queues++;
-	} else {
-		controller->admin = queue;
-		history->admin_queues++;
-		plx_reactor_unplace(queue->reactor);
-	}
+	nvmf_controller_enlist(controller, queue);
+	history->io_queues += queue->is_io;
+	history->admin_queues += !queue->is_io;
 }
 
 /* ---- Questions for the transport ---- */

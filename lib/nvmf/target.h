@@ -170,6 +170,13 @@ static inline struct nvmf_port *nvmf_port_of(const struct plx_nvmf_queue *queue)
 	return plx_container_of(queue->port, struct nvmf_port, base);
 }
 
+/* Names a port, in this daemon and in a handover. */
+struct nvmf_port_key {
+	char text[sizeof(struct plx_nvmf_address) + 32];
+};
+
+struct nvmf_port_key nvmf_port_key(const struct plx_nvmf_port *port);
+struct nvmf_port *nvmf_port_find_by_key(const char *key);
 struct nvmf_port *nvmf_port_find(const struct nvmf_transport *transport,
 				 const struct plx_nvmf_address *address);
 /* Both yield. They count a listener; the first opens the port and the last closes it. */

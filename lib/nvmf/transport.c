@@ -1,11 +1,7 @@
 /* Transports, and the ports on which they listen. */
-#include "controller.h"
+#include "handover.h"
 
 #include <strings.h>
-
-struct port_key {
-	char text[sizeof(struct plx_nvmf_address) + 32];
-};
 
 static struct plx_list registered = PLX_LIST_INIT(registered);
 static struct plx_names open_ports;
@@ -113,14 +109,24 @@ void nvmf_transports_destroy(void)
 
 /* ---- Ports ---- */
 
-static struct port_key key_of(const struct plx_nvmf_transport *transport,
+static struct nvmf_port_key key_of(const struct plx_nvmf_transport *transport,
 			      const struct plx_nvmf_address *address)
 {
-	struct port_key key;
+	struct nvmf_port_key key;
 
 	snprintf(key.text, sizeof(key.text), "%.16s %s %s", transport->ops->name, address->trsvcid,
 		 address->traddr);
 	return key;
+}
+
+struct nvmf_port_key nvmf_port_key(const struct plx_nvmf_port *port)
+{
+	return key_of(port->transport, &port->address);
+}
+
+struct nvmf_port *nvmf_port_find_by_key(const char *key)
+{
+	return plx_names_find(&open_ports, key);
 }
 
 struct nvmf_port *nvmf_port_find(const struct nvmf_transport *transport,
@@ -166,12 +172,14 @@ static int open_port(struct nvmf_transport *transport, const struct plx_nvmf_add
 	plx_list_init(&port->queues);
 	plx_list_append(&nvmf_target.ports, &port->link);
 
-	int result = transport->base.ops->listen(&port->base, error);
+	bool listens_later = nvmf_port_inherit(port);
+	last_port_id = plx_max(last_port_id, port->id);
+	int result = listens_later ? 0 : transport->base.ops->listen(&port->base, error);
 	if (result) {
 		close_port(port);
 		return result;
 	}
-	port->is_open = true;
+	port->is_open = !listens_later;
 	plx_log_notice("NVMe/%s: listening on %s%s%s", transport->base.ops->name, address->traddr,
 		       address->trsvcid[0] ? " port " : "", address->trsvcid);
 	*opened = port;

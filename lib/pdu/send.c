@@ -151,6 +151,20 @@ static inline bool add_pdu(struct batch *batch, const struct plx_pdu_out *out, u
 	       batch->framing_bytes + MAX_FRAMING_BYTES <= BATCH_FRAMING_BYTES;
 }
 
+uint8_t *pdu_render(uint8_t *to, const struct plx_pdu_out *out)
+{
+	const struct plx_tcp_common *header = out->header;
+	uint32_t data_start = out->bytes ? header->pdo : header->plen;
+	uint32_t data_end = data_start + out->bytes;
+
+	if (data_start)
+		write_header(to, header, data_start);
+	if (out->bytes)
+		plx_iov_gather(to + data_start, out->iov, out->iov_count, out->skip, out->bytes);
+	memcpy(to + data_end, &out->data_digest, header->plen - data_end);
+	return to + header->plen;
+}
+
 /* Returns what the socket did, and sets `is_blocked`. */
 static ssize_t send_batch(struct plx_pdu_stream *stream)
 {

@@ -92,17 +92,34 @@ static void flush_stream(struct plx_flush *flush)
 	plx_poller_wake(&stream->poller);
 }
 
-void plx_pdu_stream_start(struct plx_pdu_stream *stream, const struct plx_pdu_stream_ops *ops)
+void pdu_stream_init(struct plx_pdu_stream *stream, const struct plx_pdu_stream_ops *ops)
 {
-	static const struct plx_poller_ops host = { "nvme_tcp", poll_stream, arm_stream, NULL };
-	static const struct plx_poller_ops target = { "nvmf_tcp", poll_stream, arm_stream, NULL };
-
 	stream->ops = ops;
 	stream->is_running = true;
 	stream->out.end = &stream->out.first;
 	stream->flush.run = flush_stream;
 	pdu_expect_header(stream);
-	plx_poller_start(&stream->poller, ops->is_host ? &host : &target, stream->sock.fd);
+}
+
+void plx_pdu_stream_start(struct plx_pdu_stream *stream, const struct plx_pdu_stream_ops *ops)
+{
+	pdu_stream_init(stream, ops);
+	plx_pdu_stream_resume(stream);
+}
+
+void plx_pdu_stream_pause(struct plx_pdu_stream *stream)
+{
+	plx_poller_stop(&stream->poller);
+}
+
+void plx_pdu_stream_resume(struct plx_pdu_stream *stream)
+{
+	static const struct plx_poller_ops host = { "nvme_tcp", poll_stream, arm_stream, NULL };
+	static const struct plx_poller_ops target = { "nvmf_tcp", poll_stream, arm_stream, NULL };
+
+	if (stream->is_running)
+		plx_poller_start(&stream->poller, stream->ops->is_host ? &host : &target,
+				 stream->sock.fd);
 }
 
 void plx_pdu_stream_stop(struct plx_pdu_stream *stream)

@@ -69,7 +69,11 @@ static void accept_waiting(void *arg)
 static int open_socket(const struct plx_nvmf_port *port, struct plx_error *error)
 {
 	int family = port->address.adrfam == PLX_NVMF_ADRFAM_IPV6 ? AF_INET6 : AF_INET;
+	int inherited = plx_record_take_fd(plx_nvmf_port_inherited(port), "listener");
 	union plx_sock_address address;
+
+	if (inherited >= 0)
+		return inherited;
 	int code = plx_sock_resolve(&address, family, port->address.traddr, port->address.trsvcid,
 				    error);
 
@@ -85,7 +89,7 @@ int tcp_listen(struct plx_nvmf_port *port, struct plx_error *error)
 	*listener = (struct listener){ .port = port, .fd = open_socket(port, error) };
 	int code = listener->fd;
 	if (code >= 0) {
-		listener->watch = plx_watch_start(listener->fd, EPOLLIN, accept_waiting, listener);
+		listener->watch = plx_watch_start_gated(listener->fd, EPOLLIN, accept_waiting, listener);
 		if (listener->watch) {
 			port->context = listener;
 			return 0;
@@ -104,4 +108,9 @@ void tcp_unlisten(struct plx_nvmf_port *port)
 	plx_watch_stop(listener->watch);
 	close(listener->fd);
 	free(listener);
+}
+
+void tcp_export_listener(struct plx_nvmf_port *port, struct plx_record *record)
+{
+	plx_record_put_fd(record, "listener", ((struct listener *)port->context)->fd);
 }

@@ -81,22 +81,28 @@ static void stream_ended(struct plx_pdu_stream *stream, bool is_fault, const cha
 		plx_nvmf_queue_close(&queue_of_stream(stream)->queue);
 }
 
+const struct plx_pdu_stream_ops tcp_stream_ops = { .header = accept_header,
+						   .data = accept_data,
+						   .ended = stream_ended };
+
 void tcp_start_stream(struct tcp_queue *tcp)
 {
-	static const struct plx_pdu_stream_ops ops = { .header = accept_header,
-						       .data = accept_data,
-						       .ended = stream_ended };
+	plx_pdu_stream_start(&tcp->stream, &tcp_stream_ops);
+}
 
-	plx_pdu_stream_start(&tcp->stream, &ops);
+void tcp_queue_init(struct tcp_queue *tcp)
+{
+	plx_list_init(&tcp->awaiting_buffer);
+	plx_list_init(&tcp->awaiting_data);
+	plx_list_init(&tcp->deferred);
+	plx_iobuf_user_init(&tcp->buffers, PLX_IOBUF_ADMIN);
 }
 
 static void start(struct plx_nvmf_queue *queue)
 {
 	struct tcp_queue *tcp = tcp_queue_of(queue);
 
-	plx_list_init(&tcp->awaiting_buffer);
-	plx_list_init(&tcp->awaiting_data);
-	plx_iobuf_user_init(&tcp->buffers, PLX_IOBUF_ADMIN);
+	tcp_queue_init(tcp);
 	if (tcp->greeting)
 		tcp_greeting_start(tcp);
 	else
@@ -134,4 +140,5 @@ static void describe_queue(struct plx_nvmf_queue *queue, struct plx_nvmf_address
 PLX_NVMF_TRANSPORT(tcp, .name = "TCP", .reports_sent = true, .trtype = PLX_NVMF_TRTYPE_TCP,
 		   .sgls = SGLS, .msdbd = 1, .listen = tcp_listen, .unlisten = tcp_unlisten,
 		   .destroy = destroy, .start = start, .complete = tcp_complete,
-		   .disconnect = disconnect, .abort = tcp_abort, .describe_queue = describe_queue);
+		   .disconnect = disconnect, .abort = tcp_abort, .describe_queue = describe_queue,
+		   .handover = &tcp_handover_ops);

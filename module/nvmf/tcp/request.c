@@ -1,27 +1,9 @@
 /* A command's way from its capsule, through its data, to its answer. */
-#include "tcp.h"
+#include "request.h"
 
 #include <stdlib.h>
 
 enum { MAX_SPARE_REQUESTS = 2048 };
-
-struct tcp_request {
-	struct plx_nvmf_request nvmf;
-	struct iovec data;
-	void *buffer; /* NULL while it holds none */
-	uint32_t buffer_bytes, received_bytes;
-	bool is_on_heap, is_solicited;
-	uint16_t status; /* a fault to report once the host has sent all its data */
-	union {
-		struct tcp_request *next_spare;
-		struct plx_list link;
-	};
-	struct plx_tcp_transfer transfer; /* an R2T or a C2HData */
-	struct plx_tcp_response response;
-	struct plx_pdu_out transfer_out, response_out;
-	struct plx_iobuf_wait wait;
-};
-_Static_assert(sizeof(struct tcp_request) <= 832, "a batch of requests should fit the L1 cache");
 
 /* Shared by a reactor's connections, so that an idle one holds none and the next one is warm. */
 static struct __attribute__((aligned(PLX_CACHE_LINE))) spares {
@@ -269,7 +251,7 @@ void tcp_accept_h2c_header(struct tcp_queue *tcp, const void *data)
 
 	if (!check_h2c(tcp, request))
 		return;
-	if (data && h2c->length == request->nvmf.length &&
+	if (data && h2c->length == request->nvmf.length && !request->status &&
 	    plx_nvmf_request_is_immediate(&request->nvmf)) {
 		plx_list_remove(&request->link);
 		execute(request, data);
@@ -438,6 +420,30 @@ void tcp_drop_unexecuted(struct tcp_queue *tcp)
 		stop_waiting(request);
 		put_request(request);
 	}
+	plx_list_splice(&tcp->awaiting_data, &tcp->deferred);
 	while ((request = plx_list_pop(&tcp->awaiting_data, struct tcp_request, link)))
 		put_request(request);
+}
+
+/* ---- Requests that a pause has put off, or that another daemon began ---- */
+
+struct tcp_request *tcp_request_new(struct tcp_queue *tcp)
+{
+	tcp->buffers.class = tcp->queue.is_io ? PLX_IOBUF_DATA : PLX_IOBUF_ADMIN;
+	return take_request(tcp);
+}
+
+bool tcp_request_hold_data(struct tcp_request *request, uint32_t bytes)
+{
+	return !take_capsule_buffer(request, bytes);
+}
+
+void tcp_request_proceed(struct tcp_request *request)
+{
+	if (request->status)
+		tcp_complete(&request->nvmf, request->status);
+	else if (request->buffer || !request->nvmf.length)
+		execute(request, request->buffer);
+	else
+		ask_for_buffer(request);
 }

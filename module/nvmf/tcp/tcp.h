@@ -2,7 +2,7 @@
 #pragma once
 
 #include <pollux/iobuf.h>
-#include <pollux/nvmf_transport.h>
+#include <pollux/nvmf_handover.h>
 #include <pollux/pdu.h>
 
 struct tcp_request;
@@ -14,7 +14,7 @@ struct tcp_queue {
 	uint32_t outstanding; /* from a command's arrival until its answer is sent */
 	uint16_t next_tag;
 	/* Requests that have not been executed, each on one of these. */
-	struct plx_list awaiting_buffer, awaiting_data;
+	struct plx_list awaiting_buffer, awaiting_data, deferred /* until the queue resumes */;
 	struct tcp_request *receiving; /* whose data the stream is placing */
 
 	struct plx_tcp_ic ic_response;
@@ -34,6 +34,8 @@ static inline const struct plx_nvmf_transport_options *tcp_options(const struct 
 }
 
 /* queue.c, on the reactor. */
+extern const struct plx_pdu_stream_ops tcp_stream_ops;
+void tcp_queue_init(struct tcp_queue *tcp);
 void tcp_start_stream(struct tcp_queue *tcp);
 /* Closes the queue, and logs the peer's fault. */
 void tcp_close_for(struct tcp_queue *tcp, const char *cause);
@@ -48,6 +50,10 @@ void tcp_greeting_cancel(struct tcp_queue *tcp);
 /* listener.c */
 int tcp_listen(struct plx_nvmf_port *port, struct plx_error *error);
 void tcp_unlisten(struct plx_nvmf_port *port);
+void tcp_export_listener(struct plx_nvmf_port *port, struct plx_record *record);
+
+/* handover.c */
+extern const struct plx_nvmf_handover_ops tcp_handover_ops;
 
 /* request.c: the first three take what the stream has just received. */
 void tcp_accept_command(struct tcp_queue *tcp, const void *data);

@@ -42,6 +42,11 @@ uint64_t plx_dma_capacity_bytes(void);
 void *plx_dma_alloc(size_t bytes, size_t align, int numa_node);
 void *plx_dma_zalloc(size_t bytes, size_t align, int numa_node);
 void plx_dma_free(void *memory);
+/*
+ * The file that holds a page of DMA memory, and where; -1 for other memory. A region lies in one
+ * file, in one piece. The descriptor is not the caller's. An observer may call this.
+ */
+int plx_dma_file_of(const void *memory, uint64_t *offset);
 
 /* ---- Memory that devices may reach: DMA memory, RAM disks, the memory of VMs ---- */
 

@@ -19,6 +19,11 @@ struct plx_nvme_qpair;
 
 enum plx_nvme_trtype { PLX_NVME_PCIE, PLX_NVME_TCP, PLX_NVME_RDMA, PLX_NVME_FC, PLX_NVME_VFIOUSER };
 
+static inline bool plx_nvme_trtype_is_fabrics(enum plx_nvme_trtype trtype)
+{
+	return trtype != PLX_NVME_PCIE && trtype != PLX_NVME_VFIOUSER;
+}
+
 /* Numbered as in a discovery log. */
 enum plx_nvme_adrfam {
 	PLX_NVME_NO_ADRFAM,

@@ -11,11 +11,25 @@
 
 #define PCIE_GONE UINT32_MAX /* what a register reads as once the controller has gone */
 
+struct pcie_ctrlr;
+
+/* Registers that are reached by messages. */
+struct pcie_remote {
+	/* In a control task; they yield. */
+	uint32_t (*read)(struct pcie_ctrlr *pcie, uint32_t offset);
+	void (*write)(struct pcie_ctrlr *pcie, uint32_t offset, uint32_t value);
+	/* On a reactor. Posting returns false if it must be tried again later. */
+	bool (*post)(struct pcie_ctrlr *pcie, uint32_t offset, uint32_t value);
+	bool (*is_lost)(struct pcie_ctrlr *pcie);
+};
+
 struct pcie_ctrlr {
 	struct plx_nvme_ctrlr ctrlr;
 
 	/* Set by `open`, which then calls pcie_ctrlr_prepare(). */
 	volatile void *registers; /* with the doorbells */
+	/* If not NULL, `registers` serves only for the doorbells, and may be NULL. */
+	const struct pcie_remote *remote;
 	size_t register_bytes;
 	const struct plx_iova_map *iova_map;
 	/* Lets the controller reach memory, or makes sure that it cannot. Returns 0 on success. */
@@ -29,8 +43,10 @@ struct pcie_ctrlr {
 };
 
 struct pcie_doorbell {
-	volatile uint32_t *real, *shadow, *event; /* the last two may be NULL */
+	volatile uint32_t *real, *shadow, *event; /* each may be NULL */
 	uint16_t value;
+	bool is_unsent; /* its message found no room */
+	uint32_t offset;
 };
 
 /* What a command needs when the controller cannot reach its data where it is. */

@@ -14,23 +14,36 @@ enum {
 
 /* ---- Registers ---- */
 
+static uint32_t read_32(struct pcie_ctrlr *pcie, uint32_t offset)
+{
+	return pcie->remote ? pcie->remote->read(pcie, offset) : *pcie_register(pcie, offset);
+}
+
+static void write_32(struct pcie_ctrlr *pcie, uint32_t offset, uint32_t value)
+{
+	if (pcie->remote)
+		pcie->remote->write(pcie, offset, value);
+	else
+		*pcie_register(pcie, offset) = value;
+}
+
 /* In halves, which every controller and bridge takes. */
-static uint64_t read_64(const struct pcie_ctrlr *pcie, uint32_t offset)
+static uint64_t read_64(struct pcie_ctrlr *pcie, uint32_t offset)
 {
-	uint32_t low = *pcie_register(pcie, offset);
+	uint32_t low = read_32(pcie, offset);
 
-	return (uint64_t)*pcie_register(pcie, offset + 4) << 32 | low;
+	return (uint64_t)read_32(pcie, offset + 4) << 32 | low;
 }
 
-static void write_64(const struct pcie_ctrlr *pcie, uint32_t offset, uint64_t value)
+static void write_64(struct pcie_ctrlr *pcie, uint32_t offset, uint64_t value)
 {
-	*pcie_register(pcie, offset) = (uint32_t)value;
-	*pcie_register(pcie, offset + 4) = (uint32_t)(value >> 32);
+	write_32(pcie, offset, (uint32_t)value);
+	write_32(pcie, offset + 4, (uint32_t)(value >> 32));
 }
 
-static uint32_t read_status(const struct pcie_ctrlr *pcie)
+static uint32_t read_status(struct pcie_ctrlr *pcie)
 {
-	return *pcie_register(pcie, PLX_NVME_REG_CSTS);
+	return read_32(pcie, PLX_NVME_REG_CSTS);
 }
 
 static int check_presence(struct pcie_ctrlr *pcie, struct plx_error *error)
@@ -47,14 +60,14 @@ static int get_register(struct plx_nvme_ctrlr *ctrlr, uint32_t offset, unsigned 
 {
 	struct pcie_ctrlr *pcie = pcie_ctrlr_of(ctrlr);
 
-	*value = bytes == 8 ? read_64(pcie, offset) : *pcie_register(pcie, offset);
+	*value = bytes == 8 ? read_64(pcie, offset) : read_32(pcie, offset);
 	return (uint32_t)*value == PCIE_GONE ? check_presence(pcie, error) : 0;
 }
 
 static int set_register(struct plx_nvme_ctrlr *ctrlr, uint32_t offset, uint32_t value,
 			struct plx_error *error)
 {
-	*pcie_register(pcie_ctrlr_of(ctrlr), offset) = value;
+	write_32(pcie_ctrlr_of(ctrlr), offset, value);
 	return 0;
 }
 
@@ -76,13 +89,12 @@ static int disable(struct pcie_ctrlr *pcie)
 {
 	uint64_t cap = read_64(pcie, PLX_NVME_REG_CAP);
 	uint64_t timeout_ms = (PLX_NVME_CAP_TO(cap) + UINT64_C(1)) * READY_UNIT_MS;
-	uint32_t cc = *pcie_register(pcie, PLX_NVME_REG_CC);
+	uint32_t cc = read_32(pcie, PLX_NVME_REG_CC);
 
 	/* What disabling does to a controller that is still starting is undefined. */
 	if (cc & PLX_NVME_CC_ENABLE)
 		plx_task_wait_until(has_finished_starting, pcie, timeout_ms);
-	*pcie_register(pcie, PLX_NVME_REG_CC) =
-		cc & ~(PLX_NVME_CC_ENABLE | PLX_NVME_CC_SHUTDOWN_MASK);
+	write_32(pcie, PLX_NVME_REG_CC, cc & ~(PLX_NVME_CC_ENABLE | PLX_NVME_CC_SHUTDOWN_MASK));
 	return plx_task_wait_until(is_disabled, pcie, timeout_ms);
 }
 
@@ -134,9 +146,12 @@ static int fail_to_allocate(struct pcie_ctrlr *pcie, struct plx_error *error)
 static struct pcie_doorbell make_doorbell(struct pcie_ctrlr *pcie, unsigned number)
 {
 	size_t at = (size_t)number * pcie->doorbell_stride;
-	struct pcie_doorbell doorbell = { pcie_register(pcie, PLX_NVME_REG_DOORBELLS) + at };
+	struct pcie_doorbell doorbell = { .offset =
+						  PLX_NVME_REG_DOORBELLS + at * sizeof(uint32_t) };
 	bool is_admin = number < 2;
 
+	if (pcie->registers)
+		doorbell.real = pcie_register(pcie, doorbell.offset);
 	/* Controllers differ on which of the admin queue's doorbells they heed, so it rings both.
 	 */
 	if (at >= SHADOW_DWORDS || !(is_admin || pcie->uses_shadow))
@@ -206,7 +221,7 @@ static int connect_admin(struct pcie_ctrlr *pcie, struct pcie_qpair *queue, stru
 	if (pcie->allow_dma(pcie, true))
 		return plx_fail(error, -EIO, "device_not_answering", NULL,
 				"NVMe controller %s cannot be given access to memory.", address);
-	*pcie_register(pcie, PLX_NVME_REG_AQA) = last << 16 | last;
+	write_32(pcie, PLX_NVME_REG_AQA, last << 16 | last);
 	write_64(pcie, PLX_NVME_REG_ASQ, pcie_address(pcie->iova_map, queue->sq));
 	write_64(pcie, PLX_NVME_REG_ACQ, pcie_address(pcie->iova_map, queue->cq));
 	return 0;

@@ -61,7 +61,22 @@ void pcie_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 
 /* ---- Doorbells ---- */
 
-static void ring(struct pcie_doorbell *doorbell, uint16_t value)
+static __attribute__((noinline)) void send(struct pcie_qpair *queue, struct pcie_doorbell *doorbell)
+{
+	struct pcie_ctrlr *pcie = pcie_ctrlr_of(queue->qpair.ctrlr);
+
+	doorbell->is_unsent = !pcie->remote->post(pcie, doorbell->offset, doorbell->value);
+}
+
+static inline void send_again(struct pcie_qpair *queue)
+{
+	if (plx_unlikely(queue->cq_doorbell.is_unsent))
+		send(queue, &queue->cq_doorbell);
+	if (plx_unlikely(queue->sq_doorbell.is_unsent))
+		send(queue, &queue->sq_doorbell);
+}
+
+static void ring(struct pcie_qpair *queue, struct pcie_doorbell *doorbell, uint16_t value)
 {
 	uint16_t old = doorbell->value;
 
@@ -76,7 +91,10 @@ static void ring(struct pcie_doorbell *doorbell, uint16_t value)
 		if ((uint16_t)(value - *doorbell->event - 1) >= (uint16_t)(value - old))
 			return;
 	}
-	*doorbell->real = value;
+	if (doorbell->real)
+		*doorbell->real = value;
+	else
+		send(queue, doorbell);
 }
 
 static void ring_doorbells(struct pcie_qpair *queue)
@@ -89,9 +107,9 @@ static void ring_doorbells(struct pcie_qpair *queue)
 		unreported += queue->cq_entries;
 	/* The completion ring's spare entries put this off until the controller could run out. */
 	if (unreported > queue->cq_entries - queue->qpair.entries)
-		ring(&queue->cq_doorbell, queue->cq_head);
+		ring(queue, &queue->cq_doorbell, queue->cq_head);
 	if (queue->sq_tail != queue->sq_doorbell.value)
-		ring(&queue->sq_doorbell, queue->sq_tail);
+		ring(queue, &queue->sq_doorbell, queue->sq_tail);
 }
 
 /* ---- Completion ---- */
@@ -135,6 +153,8 @@ static bool reap(struct pcie_qpair *queue)
 	while (count < MAX_COMPLETIONS_A_POLL && queue->qpair.gate != NVME_GATE_CLOSED &&
 	       reap_one(queue))
 		count++;
+	if (!count && queue->qpair.gate != NVME_GATE_CLOSED)
+		send_again(queue);
 	return count;
 }
 
@@ -167,8 +187,15 @@ static const struct plx_poller_ops io_ops = { "nvme_pcie", io_poll, io_arm };
 static void check_health(struct pcie_qpair *queue)
 {
 	struct plx_nvme_ctrlr *ctrlr = queue->qpair.ctrlr;
-	uint32_t csts = *pcie_register(pcie_ctrlr_of(ctrlr), PLX_NVME_REG_CSTS);
+	struct pcie_ctrlr *pcie = pcie_ctrlr_of(ctrlr);
 
+	if (pcie->remote) {
+		if (pcie->remote->is_lost(pcie))
+			nvme_qpair_fail(&queue->qpair, "its server has hung up");
+		return;
+	}
+
+	uint32_t csts = *pcie_register(pcie, PLX_NVME_REG_CSTS);
 	if (csts == PCIE_GONE) {
 		nvme_ctrlr_remove(ctrlr, "it has gone from the bus");
 		nvme_qpair_fail(&queue->qpair, "it has gone from the bus");

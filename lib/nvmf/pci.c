@@ -1,6 +1,9 @@
 /* Controllers behind a PCI function: what stands in for Connect and for properties. */
 #include "pci.h"
 
+#include <limits.h>
+#include <unistd.h>
+
 /* ---- Listeners ---- */
 
 int nvmf_pci_address_parse(struct plx_nvmf_address *address, const char *traddr,
@@ -38,10 +41,13 @@ void nvmf_pci_name(const char *path, const char *role, struct plx_uuid *uuid,
 		   char nqn[NVMF_NQN_BYTES])
 {
 	char text[PLX_UUID_TEXT_BYTES];
-	struct plx_uuid space;
+	char folder[PATH_MAX] = "", name[PATH_MAX + PLX_NVMF_TRADDR_BYTES + 32];
 
-	plx_uuid_derive(&space, NULL, role, strlen(role));
-	plx_uuid_derive(uuid, &space, path, strlen(path));
+	/* Two daemons may give one relative path, for different sockets. */
+	if (path[0] != '/' && !getcwd(folder, sizeof(folder)))
+		folder[0] = '\0';
+	snprintf(name, sizeof(name), "%s %s%s%s", role, folder, folder[0] ? "/" : "", path);
+	plx_uuid_derive(uuid, NULL, name, strlen(name));
 	snprintf(nqn, NVMF_NQN_BYTES, PLX_NVMF_UUID_NQN_PREFIX "%s", plx_uuid_format(uuid, text));
 }
 

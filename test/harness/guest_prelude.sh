@@ -37,6 +37,8 @@ namespace_device() {
 
 # host NAME: has the test run its hook of that name, and waits for it.
 host() {
-	: >"$SHARE/$1.request"
+	# Over 9p, creating a file fails if the host removes it straight away.
+	: >"$SHARE/$1.new"
+	mv "$SHARE/$1.new" "$SHARE/$1.request"
 	await test ! -e "$SHARE/$1.request"
 }

@@ -110,7 +110,7 @@ static int check_spare(struct controller *controller, const struct address *addr
 	struct plx_nvme_options options;
 	struct plx_nvme_ctrlr *spare;
 
-	if (address->trid.trtype == PLX_NVME_PCIE ||
+	if (!plx_nvme_trtype_is_fabrics(address->trid.trtype) ||
 	    address->trid.trtype != controller_address(controller)->trid.trtype)
 		return plx_fail(error, -EINVAL, "not_a_path", "multipath",
 				"Failover needs two addresses on one fabric; use 'multipath'.");
@@ -224,7 +224,7 @@ json_t *rpc_bdev_nvme_attach_controller(const struct rpc_bdev_nvme_attach_contro
 	if (address_amend(&address, &full.address, full.priority, error) ||
 	    reconnect_check(&full.reconnect, error))
 		return NULL;
-	if (address.trid.trtype != PLX_NVME_PCIE &&
+	if (plx_nvme_trtype_is_fabrics(address.trid.trtype) &&
 	    (!address.trid.subnqn[0] || !strcmp(address.trid.subnqn, PLX_NVMF_DISCOVERY_NQN)))
 		return plx_rpc_fail(error, -EINVAL, "missing_subnqn", "subnqn",
 				    "Give the NQN of the subsystem that holds the disks.");

@@ -222,6 +222,8 @@ static void settle(struct nvmf_auth *auth)
 	if (outcome == PLX_DHCHAP_FAILED) {
 		plx_reactor_call(auth->queue->reactor, fail_here, auth);
 	} else if (!auth->chap && !auth->has_failed) {
+		plx_log_debug(nvmf, "%s has authenticated on queue %u",
+			      auth->queue->controller->hostnqn, auth->queue->qid);
 		auth->has_passed = true;
 		plx_reactor_call(auth->queue->reactor, pass_here, auth);
 	}

@@ -55,7 +55,8 @@ yardstick := $(patsubst %.c,$(BUILD)/%,$(filter-out %_bench.c,$(wildcard test/be
 all: $(yardstick)
 $(yardstick): $(BUILD)/%: %.c $(wildcard test/bench/*.h) $(BUILD)/config.mk
 	@mkdir -p $(@D)
-	$(call quiet,CC)$(CC) -std=gnu11 -D_GNU_SOURCE $(warnings) -O2 -g -o $@ $<
+	$(call quiet,CC)$(CC) -std=gnu11 -D_GNU_SOURCE $(warnings) -O2 -g -o $@ $< $(yardstick_libs)
+$(BUILD)/test/bench/tcpload: private yardstick_libs := -lisal -lssl -lcrypto
 
 # For clang-tidy and editors.
 compiled_sources := $(call sources_in,$(folders) test/unit test/bench test/support)

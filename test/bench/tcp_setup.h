@@ -2,8 +2,10 @@
 #pragma once
 
 #include "die.h"
+#include "tcp_tls.h"
 #include "tcp_wire.h"
 
+#include <isa-l/crc.h>
 #include <stdbool.h>
 #include <unistd.h>
 
@@ -18,19 +20,46 @@ enum { ANY_CONTROLLER = 0xffff };
 static struct {
 	const char *subnqn;
 	unsigned port, lba_bytes, in_capsule_bytes, max_h2c_bytes;
+	unsigned digest_bytes; /* 4 with both digests, or 0 */
 	uint16_t cntlid;
 } target = { .subnqn = "nqn.2016-06.io.spdk:cnode1", .port = 4420 };
 
-static inline void send_all(int fd, const void *buffer, size_t length)
+struct link {
+	int fd;
+	SSL *tls;
+};
+
+/* Start with 0, and pass each result on to continue. */
+static inline uint32_t digest_of(uint32_t crc, const void *data, size_t bytes)
 {
-	if (length && send(fd, buffer, length, MSG_NOSIGNAL) != (ssize_t)length)
+	return ~crc32_iscsi((unsigned char *)data, (int)bytes, ~crc);
+}
+
+/* Makes a header that was framed without digests announce them, and returns its own. */
+static inline uint32_t add_digests(struct pdu_header *h)
+{
+	h->flags |= HEADER_DIGEST | (h->pdo ? DATA_DIGEST : 0);
+	h->plen += h->pdo ? 2 * target.digest_bytes : target.digest_bytes;
+	h->pdo += h->pdo ? target.digest_bytes : 0;
+	return digest_of(0, h, h->hlen);
+}
+
+static inline void send_all(struct link link, const void *buffer, size_t length)
+{
+	if (link.tls)
+		tls_write_all(link.tls, buffer, length);
+	else if (length && send(link.fd, buffer, length, MSG_NOSIGNAL) != (ssize_t)length)
 		die("connection lost during set-up");
 }
 
-static inline void receive_all(int fd, void *buffer, size_t length)
+static inline void receive_all(struct link link, void *buffer, size_t length)
 {
-	if (length && recv(fd, buffer, length, MSG_WAITALL) != (ssize_t)length)
-		die("connection lost during set-up");
+	for (ssize_t got; length; length -= got, buffer = (char *)buffer + got) {
+		got = link.tls ? SSL_read(link.tls, buffer, (int)length)
+			       : recv(link.fd, buffer, length, 0);
+		if (got <= 0)
+			die("connection lost during set-up");
+	}
 }
 
 /* Fills in the header and the descriptor of a command that moves `bytes`. */
@@ -44,17 +73,26 @@ static inline void frame_command(struct command *c, unsigned bytes, bool in_caps
 }
 
 /* Runs a command that sends `out` or receives `in`; returns its result. */
-static inline uint64_t execute(int fd, struct command c, const void *out, void *in, unsigned bytes)
+static inline uint64_t execute(struct link link, struct command c, const void *out, void *in,
+			       unsigned bytes)
 {
 	frame_command(&c, bytes, out);
-	send_all(fd, &c, sizeof(c));
-	send_all(fd, out, out ? bytes : 0);
+
+	uint32_t digest = target.digest_bytes ? add_digests(&c.h) : 0;
+
+	send_all(link, &c, sizeof(c));
+	send_all(link, &digest, target.digest_bytes);
+	if (out) {
+		send_all(link, out, bytes);
+		send_all(link, &(uint32_t){ digest_of(0, out, bytes) }, target.digest_bytes);
+	}
 	for (;;) {
 		union short_pdu pdu;
 		char padding[256];
 
-		receive_all(fd, &pdu, sizeof(pdu));
+		receive_all(link, &pdu, sizeof(pdu));
 		if (pdu.h.type == CAPSULE_RESP) {
+			receive_all(link, padding, target.digest_bytes);
 			if (pdu.response.status >> 1)
 				die("opcode %#x failed with status %#x", c.opcode,
 				    pdu.response.status >> 1);
@@ -63,17 +101,19 @@ static inline uint64_t execute(int fd, struct command c, const void *out, void *
 		if (pdu.h.type != C2H_DATA || !in || pdu.h.pdo < sizeof(pdu) ||
 		    pdu.data.offset + (uint64_t)pdu.data.length > bytes)
 			die("unexpected PDU type %u during set-up", pdu.h.type);
-		receive_all(fd, padding, pdu.h.pdo - sizeof(pdu));
-		receive_all(fd, (char *)in + pdu.data.offset, pdu.data.length);
+		receive_all(link, padding, pdu.h.pdo - sizeof(pdu));
+		receive_all(link, (char *)in + pdu.data.offset, pdu.data.length);
+		receive_all(link, padding, target.digest_bytes);
 		if (pdu.h.flags & SUCCESS)
 			return 0;
 	}
 }
 
-static inline int open_connection(void)
+static inline struct link open_connection(void)
 {
 	struct sockaddr_in to = loopback(target.port);
-	struct ic_pdu ic = { .h = { ICREQ, 0, sizeof(ic), 0, sizeof(ic) } };
+	struct ic_pdu ic = { .h = { ICREQ, 0, sizeof(ic), 0, sizeof(ic) },
+			     .digests = target.digest_bytes ? HEADER_DIGEST | DATA_DIGEST : 0 };
 	struct timeval patience = { .tv_sec = 10 };
 	int fd = socket(AF_INET, SOCK_STREAM, 0);
 
@@ -81,15 +121,18 @@ static inline int open_connection(void)
 	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
 	if (connect(fd, (void *)&to, sizeof(to)))
 		die("connect to port %u: %s", target.port, strerror(errno));
-	send_all(fd, &ic, sizeof(ic));
-	receive_all(fd, &ic, sizeof(ic));
-	if (ic.h.type != ICRESP)
-		die("no ICResp");
+
+	struct link link = { fd, start_tls(fd) };
+
+	send_all(link, &ic, sizeof(ic));
+	receive_all(link, &ic, sizeof(ic));
+	if (ic.h.type != ICRESP || !ic.digests != !target.digest_bytes)
+		die("no ICResp, or one with other digests");
 	target.max_h2c_bytes = ic.max_data;
-	return fd;
+	return link;
 }
 
-static inline int connect_queue(unsigned qid, unsigned entries)
+static inline struct link connect_queue(unsigned qid, unsigned entries)
 {
 	struct {
 		char hostid[16];
@@ -99,21 +142,22 @@ static inline int connect_queue(unsigned qid, unsigned entries)
 	struct command c = { .opcode = OP_FABRICS,
 			     .nsid = CONNECT,
 			     .cdw = { qid << 16, (entries - 1) | NO_SQ_FLOW_CONTROL << 16 } };
-	int fd = open_connection();
+	struct link link = open_connection();
 
 	snprintf(data.subnqn, sizeof(data.subnqn), "%s", target.subnqn);
-	target.cntlid = execute(fd, c, &data, NULL, sizeof(data));
-	return fd;
+	target.cntlid = execute(link, c, &data, NULL, sizeof(data));
+	return link;
 }
 
-static inline uint64_t access_property(int admin, unsigned how, unsigned offset, unsigned value)
+static inline uint64_t access_property(struct link admin, unsigned how, unsigned offset,
+				       unsigned value)
 {
 	struct command c = { .opcode = OP_FABRICS, .nsid = how, .cdw = { 0, offset, value } };
 
 	return execute(admin, c, NULL, NULL, 0);
 }
 
-static inline void identify(int admin, unsigned cns, unsigned nsid, union identify *page)
+static inline void identify(struct link admin, unsigned cns, unsigned nsid, union identify *page)
 {
 	struct command c = { .opcode = OP_IDENTIFY, .nsid = nsid, .cdw = { cns } };
 
@@ -127,7 +171,7 @@ static inline uint64_t start_controller(unsigned io_queues)
 		.opcode = OP_SET_FEATURES, .cdw = { FEATURE_QUEUE_COUNT, (io_queues - 1) * 0x10001 }
 	};
 	union identify page = { 0 };
-	int admin = connect_queue(0, 32);
+	struct link admin = connect_queue(0, 32);
 
 	access_property(admin, PROPERTY_SET, REGISTER_CC, CC_ENABLED);
 	for (int ms = 0; !(access_property(admin, PROPERTY_GET, REGISTER_CSTS, 0) & CSTS_READY);

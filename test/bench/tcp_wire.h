@@ -8,7 +8,7 @@
 #include <sys/uio.h>
 
 enum { ICREQ, ICRESP, CAPSULE_CMD = 4, CAPSULE_RESP, H2C_DATA, C2H_DATA, R2T = 9 };
-enum { LAST_PDU = 4, SUCCESS = 8 };
+enum { HEADER_DIGEST = 1, DATA_DIGEST = 2, LAST_PDU = 4, SUCCESS = 8 };
 enum { OP_WRITE = 1, OP_READ, OP_IDENTIFY = 6, OP_SET_FEATURES = 9, OP_FABRICS = 0x7f };
 enum { RX_BYTES = 512 * 1024, MAX_IO_BYTES = 128 * 1024, SQE_BYTES = 64 };
 
@@ -20,7 +20,9 @@ struct pdu_header {
 /* ICReq and ICResp. */
 struct ic_pdu {
 	struct pdu_header h;
-	uint32_t version, max_data;
+	uint16_t version;
+	uint8_t alignment, digests;
+	uint32_t max_data;
 	char reserved[112];
 };
 

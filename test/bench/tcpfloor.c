@@ -67,8 +67,7 @@ static void reply_identify(uint16_t cid)
 static void answer(const struct command *c)
 {
 	static struct ic_pdu icresp = { { ICRESP, 0, sizeof(icresp), 0, sizeof(icresp) },
-					0,
-					1 << 20 };
+					.max_data = 1 << 20 };
 	char *media = disk.data + (disk.is_null ? 0 : (uint64_t)c->cdw[0] << BLOCK_SHIFT);
 
 	if (c->h.type == ICREQ) {

@@ -1,22 +1,29 @@
 /*
  * An NVMe/TCP host that does as little as it can, so that on two cores the target is what gets
  * measured. It talks to loopback only, uses namespace 1, and fails on any error or wrong block.
+ * With digests it checks those of one PDU in 64, which is enough to catch a target that skips them.
  */
 #include "load.h"
 #include "tcp_setup.h"
 
-/* A write is at most a command, an H2CData header, and its data in three parts. */
-enum { IOVS_PER_IO = 5, MAX_IOVS_PER_SEND = 1024 };
+#include <fcntl.h>
 
+/* A write is at most a command, an H2CData header, and its data in three parts. */
+enum { IOVS_PER_IO = 5, MAX_IOVS_PER_SEND = 1024, PDUS_PER_DIGEST_CHECK = 64 };
+
+/* Each digest lies behind what it follows on the wire, and shares an element with that. */
 struct slot {
 	struct command command;
+	uint32_t command_digest;
 	struct data_pdu h2c;
-	uint64_t block, stamp, submitted_ns, received_bytes;
+	uint32_t h2c_digest;
+	uint64_t block, submitted_ns, received_bytes, stamp;
+	uint32_t data_digest;
 	bool is_busy, is_read;
 };
 
 struct queue {
-	int fd;
+	struct link link;
 	struct slot *slots;
 	uint16_t *idle;
 	unsigned number, idle_count, rx_fill, tx_count;
@@ -37,9 +44,15 @@ static void push(struct queue *q, void *base, size_t length)
 
 static void push_block(struct queue *q, struct slot *s)
 {
+	size_t middle = opt.io_bytes - 2 * sizeof(s->stamp);
+
 	push(q, &s->stamp, sizeof(s->stamp));
-	push(q, filler, opt.io_bytes - 2 * sizeof(s->stamp));
-	push(q, &s->stamp, sizeof(s->stamp));
+	push(q, filler, middle);
+	push(q, &s->stamp, sizeof(s->stamp) + target.digest_bytes);
+	if (!target.digest_bytes)
+		return;
+	s->data_digest = digest_of(digest_of(0, &s->stamp, sizeof(s->stamp)), filler, middle);
+	s->data_digest = digest_of(s->data_digest, &s->stamp, sizeof(s->stamp));
 }
 
 static void submit(struct queue *q, uint64_t now)
@@ -65,7 +78,9 @@ static void submit(struct queue *q, uint64_t now)
 					       .nsid = 1,
 					       .cdw = { lba, lba >> 32, lbas - 1 } };
 		frame_command(&s->command, opt.io_bytes, in_capsule);
-		push(q, &s->command, sizeof(s->command));
+		if (target.digest_bytes)
+			s->command_digest = add_digests(&s->command.h);
+		push(q, &s->command, sizeof(s->command) + target.digest_bytes);
 		if (in_capsule)
 			push_block(q, s);
 	}
@@ -78,7 +93,8 @@ static void flush(struct queue *q)
 
 	unsigned count = q->tx_count < MAX_IOVS_PER_SEND ? q->tx_count : MAX_IOVS_PER_SEND;
 	struct msghdr message = { .msg_iov = q->tx, .msg_iovlen = count };
-	ssize_t sent = sendmsg(q->fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+	ssize_t sent = q->link.tls ? tls_send(q->link.tls, q->tx, count)
+				   : sendmsg(q->link.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 	struct iovec *next = q->tx;
 
 	if (sent < 0 && errno != EAGAIN)
@@ -102,7 +118,8 @@ static void complete(struct queue *q, struct slot *s, uint64_t now)
 
 static void take_data(struct slot *s, const struct data_pdu *pdu, const char *data)
 {
-	if (pdu->offset != s->received_bytes || pdu->h.pdo + (uint64_t)pdu->length != pdu->h.plen)
+	if (pdu->offset != s->received_bytes ||
+	    pdu->h.pdo + (uint64_t)pdu->length + target.digest_bytes != pdu->h.plen)
 		die("malformed C2HData");
 	s->received_bytes += pdu->length;
 	if (!opt.verify)
@@ -123,8 +140,26 @@ static void answer_r2t(struct queue *q, struct slot *s, const struct data_pdu *r
 		die("this host sends a write in one H2CData PDU only");
 	s->h2c = *r2t;
 	s->h2c.h = (struct pdu_header){ H2C_DATA, LAST_PDU, HLEN, HLEN, HLEN + opt.io_bytes };
-	push(q, &s->h2c, sizeof(s->h2c));
+	if (target.digest_bytes)
+		s->h2c_digest = add_digests(&s->h2c.h);
+	push(q, &s->h2c, sizeof(s->h2c) + target.digest_bytes);
 	push_block(q, s);
+}
+
+static bool has_digest(const char *data, size_t bytes)
+{
+	return !memcmp(data + bytes, &(uint32_t){ digest_of(0, data, bytes) }, sizeof(uint32_t));
+}
+
+static void sample_digests(const struct pdu_header *h, const char *bytes)
+{
+	static unsigned count;
+
+	if (++count % PDUS_PER_DIGEST_CHECK)
+		return;
+	if (!has_digest(bytes, h->hlen) ||
+	    (h->pdo && !has_digest(bytes + h->pdo, h->plen - h->pdo - target.digest_bytes)))
+		die("a wrong digest");
 }
 
 static void handle_pdu(struct queue *q, const char *bytes, uint64_t now)
@@ -132,6 +167,8 @@ static void handle_pdu(struct queue *q, const char *bytes, uint64_t now)
 	union short_pdu pdu;
 
 	memcpy(&pdu, bytes, sizeof(pdu));
+	if (target.digest_bytes)
+		sample_digests(&pdu.h, bytes);
 
 	unsigned cid = pdu.h.type == CAPSULE_RESP ? pdu.response.cid : pdu.data.cid;
 
@@ -161,7 +198,10 @@ static void handle_pdu(struct queue *q, const char *bytes, uint64_t now)
 
 static void receive(struct queue *q)
 {
-	ssize_t got = recv(q->fd, q->rx + q->rx_fill, RX_BYTES - q->rx_fill, MSG_DONTWAIT);
+	char *to = q->rx + q->rx_fill;
+	size_t room = RX_BYTES - q->rx_fill;
+	ssize_t got = q->link.tls ? tls_receive(q->link.tls, to, room)
+				  : recv(q->link.fd, to, room, MSG_DONTWAIT);
 	unsigned at = 0;
 
 	if (got < 0 && errno == EAGAIN)
@@ -190,7 +230,9 @@ static void receive(struct queue *q)
 
 static void start_queue(struct queue *q, unsigned qid)
 {
-	q->fd = connect_queue(qid, opt.depth + 1);
+	q->link = connect_queue(qid, opt.depth + 1);
+	if (q->link.tls)
+		fcntl(q->link.fd, F_SETFL, O_NONBLOCK);
 	q->slots = zeroed_or_die(opt.depth, sizeof(*q->slots));
 	q->idle = zeroed_or_die(opt.depth, sizeof(*q->idle));
 	q->tx = zeroed_or_die((size_t)opt.depth * IOVS_PER_IO, sizeof(*q->tx));
@@ -201,15 +243,21 @@ static void start_queue(struct queue *q, unsigned qid)
 
 static void parse_flags(int argc, char **argv)
 {
-	for (int flag; (flag = getopt(argc, argv, "p:n:" LOAD_FLAGS)) != -1;) {
+	for (int flag; (flag = getopt(argc, argv, "p:n:DK:" LOAD_FLAGS)) != -1;) {
 		if (flag == 'p')
 			target.port = number_or_die("-p", optarg, 1, UINT16_MAX);
 		else if (flag == 'n' && controller_count < MAX_CONTROLLERS)
 			subnqns[controller_count++] = optarg;
+		else if (flag == 'D')
+			target.digest_bytes = sizeof(uint32_t);
+		else if (flag == 'K')
+			parse_psk(optarg);
 		else if (!parse_load_flag(flag))
-			die("usage: tcpload [-p port] [-n subnqn]... " LOAD_USAGE
+			die("usage: tcpload [-p port] [-n subnqn]... [-D] [-K "
+			    "hex:identity] " LOAD_USAGE
 			    "\n  Each -n is a controller with that many queues; -V takes them for "
-			    "one disk");
+			    "one disk\n  -D uses both digests, and -K uses TLS with that derived "
+			    "key");
 	}
 	if (!controller_count)
 		subnqns[controller_count++] = target.subnqn;

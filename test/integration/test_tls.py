@@ -160,7 +160,8 @@ def test_a_termination_is_encrypted_and_followed_by_close_notify(target):
         assert queue.channel.saw_close_notify
 
 
-@pytest.mark.parametrize("groups", ["ffdhe3072", "secp384r1", "X25519"])
+# Where the system's OpenSSL policy lacks the first group, the host is asked to try again.
+@pytest.mark.parametrize("groups", ["ffdhe3072:secp256r1", "secp384r1", "X25519"])
 def test_groups(target, groups):
     with SecureQueue(target.port) as queue:
         queue.start_tls(tls.derive(KEY, HOST_NQN, target.nqn), groups)

@@ -240,8 +240,7 @@ static int choose_nsid(const struct nvmf_subsystem *subsystem, uint32_t *nsid,
 	for (uint32_t candidate = 1; !*nsid && candidate <= most; candidate++) {
 		if (!subsystem->namespaces[candidate - 1] &&
 		    !plx_state_awaits(
-			    "nvmf_subsystem_add_ns",
-			    json_pack("{ss si}", "nqn", subsystem->nqn, "nsid", candidate)))
+			    NULL, json_pack("{ss si}", "nqn", subsystem->nqn, "nsid", candidate)))
 			*nsid = candidate;
 	}
 	if (!*nsid)

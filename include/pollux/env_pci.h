@@ -85,6 +85,8 @@ struct plx_pci_device {
 /* Calls `found`, in order of address, for each device of the class that is free to be opened. */
 int plx_pci_scan(uint32_t class_code, void (*found)(void *arg, const char *address), void *arg,
 		 struct plx_error *error);
+/* Fails if this process would not be allowed to open it, even once it is free. */
+int plx_pci_check(const char *address, struct plx_error *error);
 /* Takes it from every other process. This and closing may block, for a reset and for pinning. */
 int plx_pci_open(const char *address, uint32_t class_code, struct plx_pci_device **device,
 		 struct plx_error *error);

@@ -14,6 +14,7 @@
 
 struct plx_nvme_ctrlr;
 struct plx_nvme_qpair;
+struct plx_record;
 
 /* ---- Transport IDs. Any thread. ---- */
 
@@ -89,6 +90,8 @@ struct plx_nvme_options {
 	 */
 	void (*event)(void *arg, enum plx_nvme_event event);
 	void *arg;
+	/* From plx_nvme_export(). Attaching then touches nothing, and leaves it down until a reset. */
+	struct plx_record *inherited;
 
 	uint32_t io_queues;	/* the most that will be opened at once; may be 0 */
 	uint32_t io_queue_size; /* entries; the controller's own limit applies as well */
@@ -141,6 +144,11 @@ int plx_nvme_attach(const struct plx_nvme_trid *trid, const struct plx_nvme_opti
 void plx_nvme_detach(struct plx_nvme_ctrlr *ctrlr);
 /* Makes an attach or reset that is under way, and every later one, fail with -ECANCELED. */
 void plx_nvme_cancel(struct plx_nvme_ctrlr *ctrlr);
+
+/* Its identity and namespaces, for another daemon's `inherited`. It does not yield. */
+void plx_nvme_export(struct plx_nvme_ctrlr *ctrlr, struct plx_record *record);
+/* Yields. Takes it down for good and frees it for that daemon, though its queue pairs are open. */
+void plx_nvme_let_go(struct plx_nvme_ctrlr *ctrlr, bool shuts_down);
 
 /* Yields. Takes it down, with no event. */
 void plx_nvme_disconnect(struct plx_nvme_ctrlr *ctrlr);

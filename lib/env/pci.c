@@ -192,6 +192,23 @@ static int take(struct pci_device *device, bool is_vfio, struct plx_error *error
 	return 0;
 }
 
+int plx_pci_check(const char *address, struct plx_error *error)
+{
+	char name[PCI_NAME_BYTES], path[PCI_PATH_BYTES];
+	int result = pci_check_policy(address, error);
+
+	if (result)
+		return result;
+	if (strcmp(pci_read_link(name, address, "driver"), VFIO_DRIVER) != 0)
+		pci_path(path, address, "config");
+	else
+		snprintf(path, sizeof(path), "/dev/vfio/%s",
+			 pci_read_link(name, address, "iommu_group"));
+	if (access(path, R_OK | W_OK) && errno != ENOENT)
+		return plx_fail_errno(error, "traddr", "Cannot open %s", path);
+	return 0;
+}
+
 int plx_pci_open(const char *address, uint32_t class_code, struct plx_pci_device **opened,
 		 struct plx_error *error)
 {

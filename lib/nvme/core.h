@@ -34,6 +34,7 @@ struct nvme_core {
 	uint32_t cc;
 	bool is_locked;	 /* a task is bringing it, or a queue, up or down */
 	bool is_enabled; /* it takes admin commands */
+	bool is_closed;	 /* in its transport: it was inherited, or let go */
 	bool is_scanning, is_cancelled, is_detaching;
 
 	/* Any thread. `guard` protects the cause and the aborts. */
@@ -62,6 +63,10 @@ void nvme_ctrlr_lock(struct plx_nvme_ctrlr *ctrlr);
 void nvme_ctrlr_unlock(struct plx_nvme_ctrlr *ctrlr);
 /* With that lock: takes down a controller that has failed or gone, and tells the user. */
 void nvme_ctrlr_recover(struct plx_nvme_ctrlr *ctrlr);
+
+/* handover.c */
+int nvme_ctrlr_inherit(struct plx_nvme_ctrlr *ctrlr, struct plx_record *record,
+		       struct plx_error *error);
 
 /* events.c */
 void nvme_events_init(struct plx_nvme_ctrlr *ctrlr);

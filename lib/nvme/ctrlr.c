@@ -226,7 +226,9 @@ int plx_nvme_attach(const struct plx_nvme_trid *trid, const struct plx_nvme_opti
 		return plx_fail_no_memory(error);
 	*ctrlr = created;
 	created->core->is_locked = true;
-	int result = open_and_bring_up(created, error);
+	created->info.options.inherited = NULL;
+	int result = options->inherited ? nvme_ctrlr_inherit(created, options->inherited, error)
+					: open_and_bring_up(created, error);
 	created->core->is_locked = false;
 	if (result) {
 		*ctrlr = NULL;
@@ -241,13 +243,31 @@ void plx_nvme_cancel(struct plx_nvme_ctrlr *ctrlr)
 	ctrlr->core->is_cancelled = true;
 }
 
+static void close_transport(struct plx_nvme_ctrlr *ctrlr)
+{
+	if (ctrlr->transport->close && !ctrlr->core->is_closed)
+		ctrlr->transport->close(ctrlr);
+	ctrlr->core->is_closed = true;
+}
+
+void plx_nvme_let_go(struct plx_nvme_ctrlr *ctrlr, bool shuts_down)
+{
+	ctrlr->core->is_cancelled = true;
+	nvme_ctrlr_lock(ctrlr);
+	if (shuts_down)
+		take_down_cleanly(ctrlr);
+	else
+		take_down(ctrlr);
+	close_transport(ctrlr);
+	nvme_ctrlr_unlock(ctrlr);
+}
+
 void plx_nvme_detach(struct plx_nvme_ctrlr *ctrlr)
 {
 	ctrlr->core->is_cancelled = ctrlr->core->is_detaching = true;
 	nvme_ctrlr_lock(ctrlr);
 	take_down_cleanly(ctrlr);
-	if (ctrlr->transport->close)
-		ctrlr->transport->close(ctrlr);
+	close_transport(ctrlr);
 	ctrlr->core->references--; /* the user's; the lock has another */
 	nvme_ctrlr_unlock(ctrlr);
 }
@@ -264,7 +284,10 @@ int plx_nvme_reset(struct plx_nvme_ctrlr *ctrlr, struct plx_error *error)
 {
 	nvme_ctrlr_lock(ctrlr);
 	take_down(ctrlr);
-	int result = bring_up(ctrlr, error);
+	bool opens = ctrlr->core->is_closed && !ctrlr->core->is_cancelled;
+	int result = opens ? open_and_bring_up(ctrlr, error) : bring_up(ctrlr, error);
+	if (!result)
+		ctrlr->core->is_closed = false;
 	nvme_ctrlr_unlock(ctrlr);
 	return result;
 }

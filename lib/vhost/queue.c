@@ -203,10 +203,10 @@ void vhost_queue_pause(struct vhost_queue *queue)
 
 void vhost_queue_resume(struct vhost_queue *queue, int kick_fd)
 {
-	queue->is_taking = queue->is_paused;
-	queue->is_paused = false;
-	if (!queue->is_taking)
+	if (!queue->is_paused)
 		return;
+	queue->is_paused = false;
+	queue->is_taking = true;
 	plx_poller_start(&queue->poller, &poller_ops, kick_fd);
 	queue->layout->ask_for_kicks(queue, false);
 }

@@ -95,6 +95,20 @@ class Daemon(RpcClient):
                 stderr=log,
             )
 
+    def stop_successor_at(self, step: str) -> subprocess.Popen[bytes]:
+        """Starts a takeover, and returns the new process once it has stopped at that step."""
+        successor = self.start_successor(stop_at=step)
+        state = os.waitid(os.P_PID, successor.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert state and state.si_code == os.CLD_STOPPED, self.log
+        return successor
+
+    def kill_successor_at(self, step: str) -> None:
+        """Kills a new daemon at that step, and waits for this one to carry on."""
+        successor = self.stop_successor_at(step)
+        successor.kill()
+        successor.wait()
+        wait_for(self._answers, "the daemon to answer", timeout=60)
+
     def yield_to(self, successor: subprocess.Popen[bytes]) -> None:
         """Checks that it exits well, and stands for the successor from then on."""
         old = self.process

@@ -114,6 +114,8 @@ static int check_spare(struct controller *controller, const struct address *addr
 	    address->trid.trtype != controller_address(controller)->trid.trtype)
 		return plx_fail(error, -EINVAL, "not_a_path", "multipath",
 				"Failover needs two addresses on one fabric; use 'multipath'.");
+	if (plx_handover_is_incoming())
+		return 0;
 	options_for_driver(&options, controller->params, address);
 	int result = attach_with_keys(controller->params, address, &options, &spare, error);
 	if (result)

@@ -309,8 +309,15 @@ int controller_start(struct controller *controller, struct plx_error *error)
 	options_for_driver(&options, controller->params, controller_address(controller));
 	options.event = driver_event;
 	options.arg = controller;
+	options.inherited = controller_inherit(controller);
 	int result = attach_with_keys(controller->params, controller_address(controller), &options,
 				      &controller->nvme, error);
+	if (!result && controller->is_inherited) {
+		/* A namespace that the old daemon could not use is no reason to fail. */
+		paths_update(controller, error);
+		set_state(controller, CONTROLLER_DELAYED);
+		return 0;
+	}
 	result = result ?: check_siblings(controller, error);
 	result = result ?: refresh(controller, error);
 	if (!result && controller->wants_delete)
@@ -321,6 +328,18 @@ int controller_start(struct controller *controller, struct plx_error *error)
 	else
 		plx_task_start(&controller->worker);
 	return result;
+}
+
+void controller_release(struct controller *controller)
+{
+	struct plx_error error;
+
+	controller->is_inherited = false;
+	if (controller->hold_until_ticks == TICKS_NEVER)
+		begin_outage(controller);
+	if (plx_nvme_info(controller->nvme)->state == PLX_NVME_UP)
+		refresh(controller, &error);
+	plx_task_start(&controller->worker);
 }
 
 void controller_put(struct controller *controller)

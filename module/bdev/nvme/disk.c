@@ -94,6 +94,7 @@ const struct plx_bdev_ops disk_ops = {
 	.reset = disk_reset,
 	.destroy = disk_destroy,
 	.describe = disk_describe,
+	.hand_over = disk_hand_over,
 };
 
 /* It is left zero for a random one. */

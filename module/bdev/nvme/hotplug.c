@@ -6,6 +6,19 @@
 static struct plx_nvme_hotplug *hotplug;
 static uint64_t period_us = 100000; /* kept only to be saved again */
 
+/* An inherited drive is free for a moment, between the two daemons. */
+static bool is_attached(const struct plx_nvme_trid *trid)
+{
+	plx_list_for_each(struct group, group, &nvme_groups, link) {
+		plx_list_for_each(struct controller, controller, &group->controllers, link) {
+			if (!controller->wants_delete &&
+			    plx_nvme_trid_equals(&controller_address(controller)->trid, trid))
+				return true;
+		}
+	}
+	return false;
+}
+
 static void attach_drive(void *arg, const struct plx_nvme_trid *trid)
 {
 	static unsigned next_number;
@@ -13,7 +26,7 @@ static void attach_drive(void *arg, const struct plx_nvme_trid *trid)
 	struct plx_error error;
 	char name[32];
 
-	if (!hotplug)
+	if (!hotplug || plx_handover_is_incoming() || is_attached(trid))
 		return;
 	do
 		snprintf(name, sizeof(name), "HotInNvme%u", next_number++);

@@ -77,6 +77,7 @@ struct controller {
 	struct plx_task worker;
 	struct plx_event wake;
 	bool is_working;
+	bool is_inherited; /* from another daemon, and its worker has yet to start */
 	uint64_t due_ticks; /* of the next attempt or, while enabled, the next scan */
 	uint64_t up_ticks, down_ticks;
 	uint64_t hold_until_ticks; /* while it is down, I/O waits for it this long */
@@ -199,6 +200,8 @@ struct controller *controller_create(struct group *group, struct address *addres
 				     const struct rpc_bdev_nvme_attach_controller *params);
 /* Yields. Attaches it and creates its disks; a failure deletes it. */
 int controller_start(struct controller *controller, struct plx_error *error);
+/* Lets an inherited one connect. It yields only if that has been done already. */
+void controller_release(struct controller *controller);
 void controller_put(struct controller *controller);
 /* These three ask the worker, and do not yield. */
 void controller_ask_delete(struct controller *controller);
@@ -225,6 +228,12 @@ bool namespaces_are_same(const struct plx_nvme_ns *a, const struct plx_nvme_ns *
 /* Both yield. The first makes its paths match its namespaces; it returns the last failure. */
 int paths_update(struct controller *controller, struct plx_error *error);
 void paths_remove_all(struct controller *controller);
+
+/* ---- handover.c ---- */
+
+/* Takes up the state of the old daemon's like controller, and gives the driver's part; or NULL. */
+struct plx_record *controller_inherit(struct controller *controller);
+int disk_hand_over(struct plx_bdev *bdev, struct plx_record *record, struct plx_error *error);
 
 /* ---- ana.c ---- */
 

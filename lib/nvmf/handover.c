@@ -3,6 +3,7 @@
  * plan. Controllers and queues change with every command, so they all go in the pause.
  */
 #include "handover.h"
+#include "sharing.h"
 
 /* A queue whose work is carried later, with the others of its reactor. */
 struct cargo {
@@ -82,6 +83,7 @@ static void carry_controller(struct nvmf_controller *controller, struct plx_reco
 	plx_record_carry(record, "obeys_retry_delays", controller->obeys_retry_delays);
 	carry_features(&controller->features, plx_record_nest(record, "features"));
 	carry_events(controller, record);
+	nvmf_notices_carry(controller, record);
 	carry_tally(&controller->retired, plx_record_nest(record, "tally"));
 }
 
@@ -156,13 +158,15 @@ static int export_plan(struct plx_record *record, struct plx_error *error)
 		/* So that a program without a target refuses, rather than leave them out. */
 		if (!subsystem->is_discovery)
 			plx_record_add(record, subsystem->nqn);
-		plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link) {
+		plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers,
+				  link) {
 			const char *obstacle = controller->admin ? obstacle_of(controller) : NULL;
 
 			if (obstacle)
 				plx_handover_announce("%s will have to reconnect to %s: its %s "
 						      "connections cannot be handed over",
-						      controller->hostnqn, subsystem->nqn, obstacle);
+						      controller->hostnqn, subsystem->nqn,
+						      obstacle);
 		}
 	}
 	return 0;
@@ -192,7 +196,8 @@ static int check_quiet(struct plx_error *error)
 		return plx_fail(error, -EBUSY, "busy", NULL, "A queue of %s still has commands.",
 				busy->controller ? busy->controller->hostnqn : "a new host");
 	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link) {
-		plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link) {
+		plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers,
+				  link) {
 			if (controller->is_shutdown_running)
 				return plx_fail(error, -EBUSY, "busy", NULL,
 						"A controller of %s is still shutting down.",
@@ -242,7 +247,8 @@ static int export_subsystem(const struct nvmf_subsystem *subsystem, struct plx_r
 						   manifest, error);
 			continue;
 		}
-		plx_list_for_each(struct plx_nvmf_queue, queue, &controller->queues, controller_link)
+		plx_list_for_each(struct plx_nvmf_queue, queue, &controller->queues,
+				  controller_link)
 			nvmf_tally_add(&retired, &queue->tally);
 	}
 	plx_record_put(record, "last_cntlid", subsystem->last_cntlid);
@@ -305,8 +311,9 @@ static int import_queue(struct nvmf_port *port, struct nvmf_controller *controll
 			struct plx_record *record, struct manifest *manifest,
 			struct plx_error *error)
 {
-	struct plx_nvmf_queue *queue = nvmf_handover_ops(&port->base)
-		->create_queue(&port->base, plx_record_nest(record, "transport"));
+	struct plx_nvmf_queue *queue =
+		nvmf_handover_ops(&port->base)
+			->create_queue(&port->base, plx_record_nest(record, "transport"));
 	const struct plx_cpuset *cores = port->base.transport->options.pci.cores;
 	struct plx_cpuset only = { 0 };
 

@@ -12,7 +12,7 @@ enum { FORMAT_VERSION = 1, MAX_FILE_BYTES = 256 * 1024 };
 
 /* ---- Our format. Keys are text, since many readers of JSON cannot hold 64 bits. ---- */
 
-json_t *nvmf_reservation_encode(const struct nvmf_reservation_state *state)
+static json_t *encode_state(const struct nvmf_reservation_state *state)
 {
 	json_t *list = json_array();
 
@@ -60,7 +60,7 @@ static bool decode_registrants(json_t *list, const char *host_name, const char *
 	return nvmf_reservation_is_sound(state);
 }
 
-bool nvmf_reservation_decode(json_t *object, struct nvmf_reservation_state *state)
+static bool decode_state(json_t *object, struct nvmf_reservation_state *state)
 {
 	json_int_t generation, type;
 	const char *holder;
@@ -138,7 +138,7 @@ static enum verdict decode_ours(json_t *root, struct nvmf_reservation_state *sta
 	if (version > FORMAT_VERSION)
 		return NEWER;
 	return !json_unpack(root, "{ss}", "uuid", &uuid) && plx_uuid_parse(disk, uuid) &&
-			       nvmf_reservation_decode(root, state)
+			       decode_state(root, state)
 		       ? SOUND
 		       : DAMAGED;
 }
@@ -170,8 +170,7 @@ static int store(const char *path, const struct nvmf_namespace *ns,
 	json_t *root = json_pack("{ss si so}", "format", FORMAT, "version", FORMAT_VERSION, "uuid",
 				 plx_json_uuid(&plx_bdev_info(ns->bdev)->uuid));
 
-	if (json_object_update_new(root,
-				   nvmf_reservation_encode(state->persists ? state : &none))) {
+	if (json_object_update_new(root, encode_state(state->persists ? state : &none))) {
 		json_decref(root);
 		return plx_fail_no_memory(error);
 	}
@@ -235,8 +234,14 @@ int nvmf_reservation_file_open(struct nvmf_namespace *ns, const char *path,
 	plx_control_unlock();
 	reservations->real_file = realpath(path, NULL);
 	plx_control_lock();
-	return reservations->real_file ? 0
-				       : plx_fail_errno(error, FIELD, "Cannot resolve %s", path);
+	if (!reservations->real_file)
+		return plx_fail_errno(error, FIELD, "Cannot resolve %s", path);
+	/* The daemon that loads the saved configuration may run in another folder. */
+	if (path[0] != '/') {
+		free(reservations->file);
+		reservations->file = strdup(reservations->real_file);
+	}
+	return reservations->file ? 0 : plx_fail_no_memory(error);
 }
 
 int nvmf_reservation_file_check(const struct nvmf_namespace *ns, struct plx_error *error)

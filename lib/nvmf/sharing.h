@@ -98,7 +98,7 @@ bool nvmf_reservation_is_sound(const struct nvmf_reservation_state *state);
 /* A namespace has these once it has a file or a host has asked for a change. */
 struct nvmf_reservations {
 	struct nvmf_namespace *ns;
-	char *file, *real_file;	 /* as it was named, and resolved; or NULL */
+	char *file, *real_file;	 /* as it is saved, and without links; or NULL */
 	struct plx_list changes; /* requests, which `worker` takes in turn */
 	struct plx_task worker;
 	bool is_working;
@@ -123,8 +123,6 @@ uint16_t nvmf_persistence_set(struct nvmf_controller *controller, struct plx_nvm
 
 /* ---- reservation_file.c ---- */
 
-json_t *nvmf_reservation_encode(const struct nvmf_reservation_state *state);
-bool nvmf_reservation_decode(json_t *object, struct nvmf_reservation_state *state);
 /* Both yield. The first reads the file, or creates it, for a namespace that is being added. */
 int nvmf_reservation_file_open(struct nvmf_namespace *ns, const char *path,
 			       const struct plx_uuid *ns_uuid, struct plx_error *error);
@@ -157,6 +155,12 @@ void nvmf_notice_send(struct nvmf_controller *controller, uint32_t nsid,
 void nvmf_notice_log(struct nvmf_controller *controller, struct nvmf_log_window *window);
 uint16_t nvmf_notice_mask_get(struct nvmf_controller *controller, struct plx_nvmf_request *request);
 uint16_t nvmf_notice_mask_set(struct nvmf_controller *controller, struct plx_nvmf_request *request);
+
+/* ---- handover_sharing.c ---- */
+
+struct plx_record;
+
+void nvmf_notices_carry(struct nvmf_controller *controller, struct plx_record *parent);
 
 /* ---- fused.c: on the reactor, but for the first ---- */
 

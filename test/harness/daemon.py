@@ -15,6 +15,12 @@ from harness.rpc import RpcClient
 from harness.util import DIE_WITH_PARENT, SANITIZER_ENV, free_port, wait_for
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING): \w+Sanitizer|runtime error:")
+# Before each message that a new daemon receives, after it, and after its import.
+TAKEOVER_STEPS = [
+    *("hello", "plan", "built"),
+    *("ready", "sessions", "mapped"),
+    *("pausing", "state", "imported"),
+]
 
 
 class Daemon(RpcClient):

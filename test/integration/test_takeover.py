@@ -14,13 +14,13 @@ import pytest
 from harness import Daemon, wait_for
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
+from harness.daemon import TAKEOVER_STEPS
 from harness.initiator import VerifiedLoad
 from harness.nvme_tcp import Controller
 from harness.tcp_target import NQN, check_round_trip, noise, two_cores
 from harness.util import unavailable
 from harness.vhost_user import FrontEnd
 
-STEPS = ["hello", "plan", "built", "ready", "sessions", "mapped", "pausing", "state", "imported"]
 NULL_DISK = {"name": "halfway", "num_blocks": 8, "block_size": 512}
 
 
@@ -65,10 +65,10 @@ def test_takeovers_in_a_row_lose_no_io_and_gather_nothing(clients, size):
 def test_io_goes_on_if_the_new_daemon_is_killed_at_any_step(clients):
     daemon = clients.daemon
     with daemon.no_leaks(), VerifiedLoad(clients.queue) as load:
-        for step in STEPS:
+        for step in TAKEOVER_STEPS:
             daemon.kill_successor_at(step)
             clients.check(load)
-    assert daemon.log.count("this daemon carries on. The new daemon has gone.") >= len(STEPS)
+    assert daemon.log.count("this daemon carries on. The new daemon has gone.") >= len(TAKEOVER_STEPS)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,8 @@ struct plx_pdu_stream_ops {
 	void (*header)(struct plx_pdu_stream *stream, const void *data);
 	/* Follows plx_pdu_receive_into(), when all the data is in place. */
 	void (*data)(struct plx_pdu_stream *stream, bool is_intact);
+	/* Optional, and only under a data digest. All that one receive brought has been parsed. */
+	void (*parsed)(struct plx_pdu_stream *stream);
 	/*
 	 * The stream has stopped by itself or by plx_pdu_stream_fail(). `is_fault` is false if the
 	 * peer just closed it. Free the stream no sooner than the next pass.

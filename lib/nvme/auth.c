@@ -64,6 +64,9 @@ static int authenticate(struct plx_nvme_qpair *qpair, struct plx_error *error)
 	int result =
 		plx_dhchap_load(&chap, &info->options.keys, error) ?: converse(qpair, &chap, error);
 
+	/* The target will hang up. Sooner is better, since it refuses I/O until then. */
+	if (chap.outcome == PLX_DHCHAP_FAILED && qpair->has_authenticated)
+		nvme_ctrlr_fail(qpair->ctrlr, "it failed to authenticate again");
 	plx_dhchap_end(&chap);
 	qpair->has_authenticated |= !result;
 	return result;
@@ -112,11 +115,11 @@ int plx_nvme_set_keys(struct plx_nvme_ctrlr *ctrlr, struct plx_key *host,
 		return plx_fail(error, -ENOTSUP, "unsupported", "name",
 				"Only a controller on a fabric has keys.");
 	nvme_ctrlr_lock(ctrlr);
+	bool is_up = ctrlr->info.state == PLX_NVME_UP && !ctrlr->core->has_failed;
 	struct plx_auth_keys old = *keys;
 	*keys = plx_auth_keys_hold(&(struct plx_auth_keys){ old.psk, host, controller });
 
-	int result =
-		host && ctrlr->info.state == PLX_NVME_UP ? authenticate_again(ctrlr, error) : 0;
+	int result = host && is_up ? authenticate_again(ctrlr, error) : 0;
 	if (result) {
 		plx_auth_keys_put(keys);
 		*keys = old;

@@ -9,6 +9,7 @@
 
 #include "rpc_schema.h"
 
+#include <pollux/handover_record.h>
 #include <pollux/spec/nvmf_auth.h>
 
 /* How long a host that has failed has to fetch the message that says so, and to receive it. */
@@ -265,6 +266,33 @@ uint16_t nvmf_auth_command(struct nvmf_controller *controller, struct plx_nvmf_r
 	auth->is_busy = false;
 	settle(auth);
 	return PLX_NVME_SUCCESS;
+}
+
+/* ---- Takeover ---- */
+
+bool nvmf_auth_is_under_way(const struct plx_nvmf_queue *queue)
+{
+	return queue->auth && queue->auth->chap;
+}
+
+void nvmf_auth_carry(struct plx_nvmf_queue *queue, struct plx_record *record)
+{
+	struct nvmf_auth *auth = queue->auth;
+
+	if (!plx_record_is_incoming(record)) {
+		plx_record_put(record, "auth_hash", auth ? auth->hash : 0);
+		plx_record_put(record, "auth_group", auth ? auth->group : 0);
+		return;
+	}
+	uint8_t hash = plx_record_get(record, "auth_hash", PLX_AUTH_SHA512);
+	uint8_t group = plx_record_get(record, "auth_group", PLX_AUTH_FFDHE8192);
+
+	auth = hash ? auth_of(queue) : NULL;
+	if (!auth)
+		return;
+	auth->has_passed = true;
+	auth->hash = hash;
+	auth->group = group;
 }
 
 /* ---- Reporting ---- */

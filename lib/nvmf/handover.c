@@ -3,6 +3,7 @@
  * plan. Controllers and queues change with every command, so they all go in the pause.
  */
 #include "handover.h"
+#include "security.h"
 #include "sharing.h"
 
 /* A queue whose work is carried later, with the others of its reactor. */
@@ -42,6 +43,7 @@ static void carry_queue(struct plx_nvmf_queue *queue, struct plx_record *record)
 	plx_record_carry(record, "entries", queue->entries);
 	plx_record_carry(record, "sq_head_mask", queue->sq_head_mask);
 	plx_record_carry(record, "deadline_us", queue->deadline_us);
+	nvmf_auth_carry(queue, record);
 	carry_tally(&queue->tally, plx_record_nest(record, "tally"));
 }
 

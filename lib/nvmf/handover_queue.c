@@ -1,5 +1,6 @@
 /* Pausing a queue, and carrying the commands that it has taken but not yet given to a disk. */
 #include "handover.h"
+#include "security.h"
 #include "sharing.h"
 
 struct sweep {
@@ -31,6 +32,10 @@ void nvmf_queue_pause(struct plx_nvmf_queue *queue)
 {
 	if (queue->is_paused || queue->state == NVMF_QUEUE_CLOSED)
 		return;
+	if (queue->is_locked && queue->is_io) {
+		plx_nvmf_queue_close(queue);
+		return;
+	}
 	queue->is_paused = true;
 	plx_timer_stop(&queue->deadline);
 	nvmf_handover_ops(queue->port)->pause(queue);
@@ -82,8 +87,14 @@ const char *nvmf_queue_obstacle(struct plx_nvmf_queue *queue)
 
 	if (!ops->export_queue)
 		return queue->port->transport->ops->name;
+	/* Anyone can join a queue to another's controller, so such a one goes alone, at the pause.
+	 */
+	if (queue->is_locked && queue->is_io)
+		return NULL;
 	if (queue->is_locked)
 		return "unauthenticated";
+	if (nvmf_auth_is_under_way(queue))
+		return "authenticating";
 	return ops->obstacle ? ops->obstacle(queue) : NULL;
 }
 
@@ -130,8 +141,8 @@ uint16_t plx_nvmf_request_import(struct plx_nvmf_request *request, struct plx_re
 	struct plx_nvmf_queue *queue = request->queue;
 
 	plx_record_carry_bytes(record, "command", &request->sqe, sizeof(request->sqe));
-	uint32_t length =
-		plx_record_get(record, "length", plx_max(queue->max_io_bytes, queue->in_capsule_bytes));
+	uint32_t length = plx_record_get(record, "length",
+					 plx_max(queue->max_io_bytes, queue->in_capsule_bytes));
 	uint8_t direction = plx_record_get(record, "direction", PLX_NVME_TO_HOST);
 	uint8_t flags = request->sqe.flags;
 

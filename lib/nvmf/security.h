@@ -3,6 +3,7 @@
 
 #include "controller.h"
 
+struct plx_record;
 struct rpc_nvmf_subsystem_add_listener;
 
 /* ---- auth.c: DH-HMAC-CHAP ---- */
@@ -20,6 +21,9 @@ uint16_t nvmf_auth_prepare(struct plx_nvmf_request *request);
 uint16_t nvmf_auth_command(struct nvmf_controller *controller, struct plx_nvmf_request *request);
 /* NULL for a queue that has had nothing to do with authentication. */
 json_t *nvmf_auth_describe(const struct plx_nvmf_queue *queue);
+bool nvmf_auth_is_under_way(const struct plx_nvmf_queue *queue);
+/* In a takeover: how a queue that is not locked has authenticated, if it has. */
+void nvmf_auth_carry(struct plx_nvmf_queue *queue, struct plx_record *record);
 void nvmf_auth_free(struct plx_nvmf_queue *queue);
 
 /* ---- host_keys.c ---- */

@@ -59,6 +59,8 @@ static bool receive(struct plx_pdu_stream *stream, bool *may_have_more)
 	if (placed)
 		pdu_count_placed(stream, placed);
 	plx_pdu_stream_feed(stream, buffer, got - placed);
+	if (stream->digests & PLX_TCP_DATA_DIGEST && stream->ops->parsed && stream->is_running)
+		stream->ops->parsed(stream);
 	return true;
 }
 

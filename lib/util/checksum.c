@@ -2,12 +2,28 @@
 #include <pollux/util.h>
 
 #include <isa-l/crc.h>
+#include <nmmintrin.h>
+#include <string.h>
+
+/* A PDU's header. ISA-L's wide code takes longer than this to set itself up. */
+enum { MAX_SHORT_BYTES = 128 };
+
+static uint32_t crc32c_of_words(uint64_t crc, const char *data, size_t bytes)
+{
+	for (uint64_t word; bytes; bytes -= sizeof(word), data += sizeof(word)) {
+		memcpy(&word, data, sizeof(word));
+		crc = _mm_crc32_u64(crc, word);
+	}
+	return (uint32_t)crc;
+}
 
 uint32_t plx_crc32c(uint32_t crc, const void *data, size_t bytes)
 {
 	enum { STEP_BYTES = 1 << 30 }; /* the length is an int */
 
 	crc = ~crc;
+	if (bytes <= MAX_SHORT_BYTES && bytes % sizeof(uint64_t) == 0)
+		return ~crc32c_of_words(crc, data, bytes);
 	for (size_t at = 0; at < bytes; at += STEP_BYTES)
 		crc = crc32_iscsi((unsigned char *)data + at, (int)plx_min(bytes - at, STEP_BYTES),
 				  crc);

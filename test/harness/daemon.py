@@ -212,7 +212,9 @@ class Daemon(RpcClient):
             counts["controllers"] = sum(map(len, listed))
         if "vhost_get_controllers" in methods:
             counts["sessions"] = sum(len(c["sessions"]) for c in self.call("vhost_get_controllers"))
-        counts["descriptors"] = min(self.descriptors(), self.descriptors())
+        # Only root may look into a process that has read a key.
+        if os.access(f"/proc/{self.pid}/fd", os.R_OK):
+            counts["descriptors"] = min(self.descriptors(), self.descriptors())
         return counts
 
     @contextlib.contextmanager

@@ -54,6 +54,11 @@ static void accept_data(struct plx_pdu_stream *stream, bool is_intact)
 	tcp_accept_data(queue_of_stream(stream), is_intact);
 }
 
+static void receive_was_parsed(struct plx_pdu_stream *stream)
+{
+	tcp_release_read(queue_of_stream(stream));
+}
+
 static void describe_address(struct plx_nvmf_address *to, const union plx_sock_address *address)
 {
 	if (!address->any.sa_family)
@@ -83,6 +88,7 @@ static void stream_ended(struct plx_pdu_stream *stream, bool is_fault, const cha
 
 const struct plx_pdu_stream_ops tcp_stream_ops = { .header = accept_header,
 						   .data = accept_data,
+						   .parsed = receive_was_parsed,
 						   .ended = stream_ended };
 
 void tcp_start_stream(struct tcp_queue *tcp)

@@ -185,6 +185,27 @@ static void ask_for_buffer(struct tcp_request *request)
 		plx_list_append(&tcp->awaiting_buffer, &request->link);
 }
 
+void tcp_release_read(struct tcp_queue *tcp)
+{
+	struct tcp_request *request = tcp->held_read;
+
+	tcp->held_read = NULL;
+	if (request)
+		ask_for_buffer(request);
+}
+
+/* Under a data digest we copy each read ourselves. Its blocks are fetched during the one before. */
+static void hold_read(struct tcp_request *request)
+{
+	struct tcp_queue *tcp = queue_of(request);
+	struct tcp_request *before = tcp->held_read;
+
+	plx_nvmf_request_prefetch(&request->nvmf);
+	tcp->held_read = request;
+	if (before)
+		ask_for_buffer(before);
+}
+
 static void start_read(struct tcp_request *request)
 {
 	struct plx_pdu_stream *stream = &queue_of(request)->stream;
@@ -196,7 +217,11 @@ static void start_read(struct tcp_request *request)
 	}
 	const void *lent = may_lend ? plx_nvmf_request_lend(&request->nvmf) : NULL;
 	if (!lent) {
-		ask_for_buffer(request);
+		if (stream->digests & PLX_TCP_DATA_DIGEST && request->nvmf.queue->is_io &&
+		    request->nvmf.sqe.opcode == PLX_NVME_IO_READ)
+			hold_read(request);
+		else
+			ask_for_buffer(request);
 		return;
 	}
 	request->data = (struct iovec){ (void *)lent, request->nvmf.length };
@@ -416,6 +441,9 @@ void tcp_drop_unexecuted(struct tcp_queue *tcp)
 {
 	struct tcp_request *request;
 
+	if (tcp->held_read)
+		put_request(tcp->held_read);
+	tcp->held_read = NULL;
 	while ((request = plx_list_first(&tcp->awaiting_buffer, struct tcp_request, link))) {
 		stop_waiting(request);
 		put_request(request);

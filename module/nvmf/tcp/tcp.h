@@ -16,6 +16,7 @@ struct tcp_queue {
 	/* Requests that have not been executed, each on one of these. */
 	struct plx_list awaiting_buffer, awaiting_data, deferred /* until the queue resumes */;
 	struct tcp_request *receiving; /* whose data the stream is placing */
+	struct tcp_request *held_read; /* only while a receive is being parsed */
 
 	struct plx_tcp_ic ic_response;
 	struct plx_pdu_out ic_out;
@@ -59,6 +60,7 @@ extern const struct plx_nvmf_handover_ops tcp_handover_ops;
 void tcp_accept_command(struct tcp_queue *tcp, const void *data);
 void tcp_accept_h2c_header(struct tcp_queue *tcp, const void *data);
 void tcp_accept_data(struct tcp_queue *tcp, bool is_intact);
+void tcp_release_read(struct tcp_queue *tcp);
 void tcp_complete(struct plx_nvmf_request *nvmf, uint16_t status);
 bool tcp_abort(struct plx_nvmf_queue *queue, uint16_t cid);
 /* Once the stream has stopped. */

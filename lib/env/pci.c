@@ -130,13 +130,16 @@ int plx_pci_scan(uint32_t class_code, void (*found)(void *arg, const char *addre
 static int change_command(struct pci_device *device, uint16_t set, uint16_t clear)
 {
 	off_t offset = device->config_offset + PCI_COMMAND;
-	uint16_t command;
+	struct {
+		uint16_t command, status;
+	} now;
 
-	if (pread(device->config_fd, &command, sizeof(command), offset) != sizeof(command))
+	if (pread(device->config_fd, &now, sizeof(now), offset) != sizeof(now))
 		return errno == ENODEV ? -ENODEV : -EIO;
-	if (command == UINT16_MAX)
+	/* VFIO makes up some bits of the command, so only the status shows that it has gone. */
+	if (now.status == UINT16_MAX)
 		return -ENODEV;
-	command = (command | set) & ~clear;
+	uint16_t command = (now.command | set) & ~clear;
 	if (pwrite(device->config_fd, &command, sizeof(command), offset) != sizeof(command))
 		return errno == ENODEV ? -ENODEV : -EIO;
 	return 0;
@@ -156,13 +159,17 @@ int plx_pci_set_bus_master(struct plx_pci_device *public, bool is_allowed)
 	return 0;
 }
 
+/* With the lock, which it gives up for a while. */
 static void release(struct pci_device *device)
 {
 	pci_bar_unmap(device);
 	if (device->public.recall_fd >= 0 && device->public.recall_fd != device->driver_fd)
 		close(device->public.recall_fd);
+	/* VFIO resets the device here, and waits a minute for one that is dead. Others must not. */
+	pthread_mutex_unlock(&lock);
 	if (device->driver_fd >= 0)
 		close(device->driver_fd);
+	pthread_mutex_lock(&lock);
 	pci_dma_leave(device);
 	pci_vfio_release_group(device->group);
 	if (device->lock_fd >= 0)

@@ -218,7 +218,10 @@ static int connect_admin(struct pcie_ctrlr *pcie, struct pcie_qpair *queue, stru
 	if (result)
 		return result;
 	pcie->is_stopped = false;
-	if (pcie->allow_dma(pcie, true))
+	result = pcie->allow_dma(pcie, true);
+	if (result == -ENODEV)
+		nvme_ctrlr_remove(&pcie->ctrlr, "it has gone from the bus");
+	if (result)
 		return plx_fail(error, -EIO, "device_not_answering", NULL,
 				"NVMe controller %s cannot be given access to memory.", address);
 	write_32(pcie, PLX_NVME_REG_AQA, last << 16 | last);

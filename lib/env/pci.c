@@ -166,10 +166,11 @@ static void release(struct pci_device *device)
 	if (device->public.recall_fd >= 0 && device->public.recall_fd != device->driver_fd)
 		close(device->public.recall_fd);
 	/* VFIO resets the device here, and waits a minute for one that is dead. Others must not. */
-	pthread_mutex_unlock(&lock);
-	if (device->driver_fd >= 0)
+	if (device->driver_fd >= 0) {
+		pthread_mutex_unlock(&lock);
 		close(device->driver_fd);
-	pthread_mutex_lock(&lock);
+		pthread_mutex_lock(&lock);
+	}
 	pci_dma_leave(device);
 	pci_vfio_release_group(device->group);
 	if (device->lock_fd >= 0)

@@ -342,3 +342,36 @@ def test_a_missing_disk_does_not_return_into_a_new_subsystem_of_the_same_name(da
     medium.write_bytes(bytes(4096))
     crash(daemon)
     assert "file" in disks(daemon) and namespaces(daemon) == {}
+
+
+def test_the_file_its_lock_and_a_missing_disk_pass_on_in_a_takeover(
+    start_daemon, daemon, path, medium
+):
+    plain = [word for word in daemon.argv if word not in ("--state", path)]
+    daemon.take_over()
+    daemon.bdev_null_create(name="first", **RAM)
+    daemon.take_over(argv=plain)
+    daemon.bdev_null_create(name="second", **RAM)
+    assert_refused(start_daemon, path, "Another daemon")
+    medium.write_bytes(bytes(4096))
+    crash(daemon)
+    assert disks(daemon).keys() == {"file", "Malloc0", "first", "second"}
+
+
+def test_a_takeover_starts_a_state_file_but_replaces_none(nvmf_tgt, start_daemon, path):
+    nvmf_tgt.bdev_null_create(name="kept", **RAM)
+    shutil.copy(SAMPLE, path)
+    assert str(path) in nvmf_tgt.refused_takeover("--state", path)
+    assert path.read_bytes() == SAMPLE.read_bytes()
+    path.unlink()
+    nvmf_tgt.take_over("--state", path)
+    wait_for(path.exists)
+    nvmf_tgt.kill()
+    assert list(disks(start_daemon("nvmf_tgt", "--state", path))) == ["kept"]
+
+
+def test_changes_are_kept_after_a_takeover_that_failed(daemon, path):
+    daemon.refused_takeover("--state", path.parent)
+    daemon.bdev_null_create(name="later", **RAM)
+    crash(daemon)
+    assert "later" in disks(daemon)

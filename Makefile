@@ -9,6 +9,7 @@
 #   $(dir).modules  (programs) groups of modules to link
 #   $(dir).aliases  (programs) other names
 #   $(dir).plugin   (programs) build a shared object at this path under $(BUILD) instead
+#   $(dir).companions (programs) files under $(BUILD) to install beside the plugin
 
 BUILD ?= build
 MAKEFLAGS += --no-builtin-rules

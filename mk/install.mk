@@ -9,7 +9,7 @@ treedir := $(datadir)/pollux
 version := $(shell sed -n 's/^.define PLX_VERSION "\(.*\)"/\1/p' include/pollux/util.h)
 apps := $(filter app/%,$(programs))
 commands := $(foreach dir,$(apps),$(if $($(dir).plugin),,$(dir)))
-plugins := $(strip $(foreach dir,$(apps),$($(dir).plugin)))
+plugins := $(strip $(foreach dir,$(apps),$($(dir).plugin) $($(dir).companions)))
 
 # Each is NAME=FILE: the command NAME runs scripts/FILE.
 script_commands := pollux-rpc=rpc.py pollux-rpc-http-proxy=rpc_http_proxy.py pollux-setup=setup.sh
@@ -78,6 +78,7 @@ install: installable
 	install -d $(call to,$(datadir)/bash-completion/completions)
 	@$(foreach name,$(command_names), \
 		ln -sf ../../pollux/completion.bash $(call to,$(datadir)/bash-completion/completions/$(name)) &&) true
+	@$(call copy_tree,644,$(wildcard monitoring/*),$(treedir))
 	@$(call copy_tree,644,README.md CHANGELOG.md $(shell find docs examples -type f),$(datadir)/doc/pollux)
 
 uninstall:

@@ -6,7 +6,8 @@ source scripts/common.sh
 
 usage() {
 	cat <<-END
-		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--deb] [--ceph] [--all] [--without-fio]
+		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--deb] [--ceph] [--bench] [--all]
+		                         [--without-fio]
 
 		Installs what the build needs, and fetches the fio headers for the plugin.
 		  --test         also what the unit and integration tests and the benchmarks need
@@ -14,6 +15,7 @@ usage() {
 		  --lint         also the linters
 		  --deb          also what "make deb" needs
 		  --ceph         also the programs of a Ceph cluster, which --guest includes
+		  --bench        also what scripts/bench.py needs, which includes --guest
 		  --all          all of these
 		  --without-fio  no fio headers
 
@@ -40,12 +42,13 @@ for option; do
 	case $option in
 	-h | --help) usage && exit ;;
 	--test | --all) packages+=("${test_packages[@]}") want_python=y ;;&
-	--guest | --all) packages+=("${guest_packages[@]}") want_guest=y ;;&
+	--bench | --all) packages+=(rocksdb-tools) ;;&
+	--guest | --bench | --all) packages+=("${guest_packages[@]}") want_guest=y ;;&
 	--lint | --all) packages+=("${lint_packages[@]}") want_python=y ;;&
 	--deb) packages+=("${deb_packages[@]}") ;;
 	--ceph) packages+=("${ceph_packages[@]}") ;;
 	--without-fio) want_fio= ;;
-	--test | --guest | --lint | --all) ;;
+	--test | --guest | --lint | --bench | --all) ;;
 	*) die "unknown option $option; see --help" ;;
 	esac
 done

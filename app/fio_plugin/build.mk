@@ -10,6 +10,7 @@ $(dir).ldlibs := -Wl,-z,nodelete,-z,lazy,--version-script=$(dir)/exports.map
 # The EAL is a library of its own here. The reactors' thread-local variables are of the fast kind,
 # which puts all of a file's into the loader's small reserve, and the EAL's 4 KiB do not fit.
 fio_eal := $(BUILD)/fio/libpollux_eal.so
+$(dir).companions := fio/libpollux_eal.so
 $(dir).ldlibs += $(fio_eal) '-Wl,-rpath,$$$$ORIGIN'
 $(BUILD)/fio/spdk_bdev: $(fio_eal) $(dir)/exports.map
 $(fio_eal): $(BUILD)/config.mk

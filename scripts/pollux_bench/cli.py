@@ -103,6 +103,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="such as 'ssh HOST': runs nvme_perf and fio there, from the same build path",
     )
     add("--host-kernel", action="store_true", help="load modules and set up nvmet and LIO here")
+    add("--kvm", action="store_true", help="run the guest of the vm experiment under KVM")
     add("--no-guests", action="store_true", help="leave out what needs QEMU")
     add("-t", "--seconds", type=float, default=0.5, help="measured in each run (0.5)")
     add("-n", "--rounds", type=int, default=3, help="runs for each point (3)")
@@ -189,6 +190,7 @@ def main(argv: list[str]) -> int:
                 rdma_address=options.rdma_address,
                 initiator=options.initiator,
                 use_host_kernel=options.host_kernel,
+                use_kvm=options.kvm,
                 seconds=options.seconds,
                 rounds=options.rounds,
                 is_quick=options.quick,

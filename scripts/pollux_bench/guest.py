@@ -12,12 +12,12 @@ from .setup import ROOT, CannotRunError, Setup, run
 GUEST_ADDRESS = "10.0.2.15"
 
 
-def boot(script: str, *flags: object) -> str:
+def boot(setup: Setup, script: str, *flags: object) -> str:
     """The guest has no network beyond itself."""
     if not shutil.which("qemu-system-x86_64"):
         raise CannotRunError("QEMU is missing: run scripts/pkgdep.sh --guest")
-    tool = ROOT / "test/tools/guest"
-    return run(tool, "--timeout=7200", "--memory=3072", *flags, f"set -e\n{script}")
+    tool, timeout = ROOT / "test/tools/guest", setup.rounds * (900 + 100 * setup.seconds)
+    return run(tool, f"--timeout={timeout:.0f}", "--memory=3072", *flags, f"set -e\n{script}")
 
 
 def repeat_in_guest(setup: Setup, results: Results) -> None:
@@ -35,5 +35,5 @@ def repeat_in_guest(setup: Setup, results: Results) -> None:
         {shlex.join(map(str, argv))}
     """
     shown = [f"--share-ro={path}" for path in (ROOT, setup.build, *setup.daemons.values())]
-    boot(script, "--cpus=2", f"--share={folder}", *shown)
+    boot(setup, script, "--cpus=2", f"--share={folder}", *shown)
     results.add_emulated(json.loads((folder / "results.json").read_text())["experiments"][0])

@@ -17,10 +17,6 @@ def names_in(folder: str, pattern: str = "*") -> list[str]:
     return sorted(path.name for path in Path(folder).glob(pattern))
 
 
-def has_kvm() -> bool:
-    return os.access("/dev/kvm", os.R_OK | os.W_OK)
-
-
 def describe() -> Json:
     governors = Path("/sys/devices/system/cpu").glob("cpu*/cpufreq/scaling_governor")
     huge_pages = (field("/proc/meminfo", name) for name in ("HugePages_Free", "Hugepagesize"))
@@ -34,7 +30,6 @@ def describe() -> Json:
         "Free huge pages": " of ".join(huge_pages),
         "System": field("/etc/os-release", "PRETTY_NAME"),
         "Kernel": platform.release(),
-        "KVM": has_kvm(),
         "RDMA devices": names_in("/sys/class/infiniband"),
         "Load average at the start": round(os.getloadavg()[0], 2),
     }

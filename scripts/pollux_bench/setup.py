@@ -30,6 +30,7 @@ class Setup:
     rdma_address: str | None
     initiator: list[str]  # a command that runs a shell command line on another machine
     use_host_kernel: bool
+    use_kvm: bool
     seconds: float
     rounds: int
     is_quick: bool

@@ -8,7 +8,6 @@ import shutil
 from . import loads
 from .configfs import kernel_vhost_scsi, memory_file
 from .guest import boot
-from .machine import has_kvm
 from .results import Plot, Results
 from .setup import BenchError, CannotRunError, Setup
 from .target import running
@@ -71,7 +70,7 @@ def script_for(setup: Setup, slot: int, has_db_bench: bool) -> str:
         figure = f"""awk -F';' '{{ print "{slot}:{name}:" $8 + $49 }}'"""
         lines.append(f"fio {flags.replace('--output-format=json', '')} {job} | {figure}")
     if has_db_bench:
-        keys = round(max(setup.seconds, 1) * (100_000 if has_kvm() else 2_000))
+        keys = round(max(setup.seconds, 1) * (100_000 if setup.use_kvm else 2_000))
         lines += [
             "mkfs.ext4 -qF $disk && mount $disk /tmp/db",
             f"db_bench --db=/tmp/db/db --benchmarks={','.join(DB_BENCHMARKS)} "
@@ -106,17 +105,17 @@ def vm(setup: Setup, results: Results) -> None:
         devices = daemon_devices(stack, setup) | qemu_devices(stack)
         devices |= kernel_devices(stack, setup, results)
         labels = dict(enumerate(devices, FIRST_SLOT))
-        flags = ["--memfd", f"--accel={'kvm' if has_kvm() else 'tcg'}"]
+        flags = ["--memfd", f"--accel={'kvm' if setup.use_kvm else 'tcg'}"]
         for slot, label in labels.items():
             words = re.sub(r"\b([a-z]?)ID\b", rf"\g<1>{slot}", devices[label])
             flags.append("--qemu-args=" + words.replace("=ADDRESS", f"={slot:x}.0"))
         scripts = [script_for(setup, slot, has_db_bench) for slot in labels] * setup.rounds
         results.progress(f"booting a guest with {len(labels)} disks")
-        output = boot("\n".join([PRELUDE, *scripts]), *flags)
+        output = boot(setup, "\n".join([PRELUDE, *scripts]), *flags)
     figures = re.findall(r"^(\d+):([\w, ]+):(\d+)$", output, re.M)
     if len(figures) != len(scripts) * (len(WORKLOADS) + has_db_bench * len(DB_BENCHMARKS)):
         raise BenchError(f"the guest left figures out:\n{output[-1000:]}")
     for slot_text, name, figure in figures:
         is_fio = name in WORKLOADS
         plot = Plot("fio", "workload", "IOPS") if is_fio else Plot("db_bench", "benchmark", "ops/s")
-        results.add(plot, labels[int(slot_text)], name, float(figure), emulated=not has_kvm())
+        results.add(plot, labels[int(slot_text)], name, float(figure), emulated=not setup.use_kvm)

@@ -116,9 +116,7 @@ static uint16_t create_sq(struct vfio_session *session, const struct plx_nvme_sq
 	if (!sq)
 		return PLX_NVME_INTERNAL_ERROR;
 	sq->address = sqe->prp1;
-	if (cq->is_placed)
-		plx_reactor_unplace(cq->reactor);
-	cq->is_placed = false;
+	vfio_cq_unplace(cq);
 	clear_doorbell(session, 2 * id);
 	plx_nvmf_pci_add_queue(&session->admin_sq.nvmf, &sq->nvmf, id, sq->entries, cq->reactor);
 	plx_reactor_call(cq->reactor, attach_here, sq);

@@ -70,7 +70,15 @@ static int open_socket(const struct vfio_endpoint *endpoint, struct plx_error *e
 {
 	bool is_named = endpoint->port->transport->options.pci.traddr_is_socket;
 
-	return plx_unix_listen(endpoint->path, BACKLOG, is_named ? "ctrlr" : "traddr", error);
+	if (!plx_handover_is_incoming())
+		return plx_unix_listen(endpoint->path, BACKLOG, is_named ? "ctrlr" : "traddr",
+				       error);
+
+	int fd = plx_record_take_fd(plx_nvmf_port_inherited(endpoint->port), "listener");
+	return fd >= 0 ? fd
+		       : plx_fail(error, -EINVAL, "bad_socket_dir", "-S",
+				  "The old daemon has no socket at '%s'. Give the same -S.",
+				  endpoint->path);
 }
 
 int vfio_listen(struct plx_nvmf_port *port, struct plx_error *error)
@@ -105,7 +113,8 @@ void vfio_unlisten(struct plx_nvmf_port *port)
 	struct vfio_endpoint *endpoint = port->context;
 
 	plx_list_remove(&endpoint->link);
-	unlink(endpoint->path);
+	if (!plx_handover_is_incoming())
+		unlink(endpoint->path);
 	if (endpoint->session)
 		endpoint->session->endpoint = NULL;
 	plx_watch_stop(endpoint->watch);

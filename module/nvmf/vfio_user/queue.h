@@ -42,6 +42,7 @@ struct vfio_sq {
 	/* For control tasks. */
 	uint64_t address;
 	struct plx_nvmf_request *deleter;
+	struct vfio_request *inherited; /* from another daemon, to be executed again */
 };
 
 /* How a completion queue reaches the host's CPU. */
@@ -60,7 +61,7 @@ struct vfio_cq {
 	struct plx_nvme_cqe *ring; /* NULL while nothing may be posted */
 	struct vfio_doorbell head;
 	uint32_t tail, entries, phase;
-	uint32_t room; /* as of the last look at the head */
+	uint32_t room; /* entries that may be posted before the next look at the head */
 	struct vfio_request *waiting, **waiting_end;
 	bool must_poll; /* its doorbells are mapped, so no message tells of them */
 

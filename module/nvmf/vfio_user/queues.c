@@ -42,11 +42,9 @@ void vfio_cq_refresh(void *arg)
 						    sq->entries * sizeof(*sq->ring), false)
 				   : NULL;
 	}
-	if (session->is_paused) {
-		vfio_cq_stop(cq);
-		return;
-	}
-	if (cq->ring && !plx_list_is_empty(&cq->sqs))
+	if (session->is_paused)
+		cq->route.fd = -1;
+	if (cq->ring && !plx_list_is_empty(&cq->sqs) && !session->is_paused)
 		vfio_cq_start(cq);
 	else
 		vfio_cq_stop(cq);
@@ -120,6 +118,13 @@ struct vfio_cq *vfio_cq_create(struct vfio_session *session, uint16_t id, uint32
 	cq->id = id;
 	cq->entries = entries;
 	return cq;
+}
+
+void vfio_cq_unplace(struct vfio_cq *cq)
+{
+	if (cq->is_placed)
+		plx_reactor_unplace(cq->reactor);
+	cq->is_placed = false;
 }
 
 static bool init_sq(struct vfio_sq *sq, struct vfio_cq *cq, uint32_t request_count)
@@ -206,8 +211,7 @@ static void stop_here(void *cq)
 static void free_cq(struct vfio_cq *cq)
 {
 	plx_reactor_call(cq->reactor, stop_here, cq);
-	if (cq->is_placed)
-		plx_reactor_unplace(cq->reactor);
+	vfio_cq_unplace(cq);
 	cq->session->past_interrupt_count += cq->interrupt_count;
 	plx_list_remove(&cq->link);
 	free(cq);

@@ -57,12 +57,14 @@ static void ask_for_ring(const struct vfio_doorbell *doorbell, uint32_t position
 }
 
 /*
- * No constant would do, since a doorbell wraps around. But the host cannot pass the entry before a
- * ring's head until it hears that the head has moved.
+ * No constant would do, since a doorbell wraps around. But the host's tail seldom gets near an
+ * entry that we have just taken. It must be from before the host's latest move, since the host may
+ * not have looked at the event index for that one yet.
  */
-static void ask_for_silence(const struct vfio_doorbell *doorbell, uint32_t head, uint32_t entries)
+static void ask_for_silence(struct vfio_sq *sq)
 {
-	ask_for_ring(doorbell, (head ? head : entries) - 1);
+	ask_for_ring(&sq->tail, (sq->head ? sq->head : sq->entries) - 1);
+	sq->taken_since_event = 0;
 }
 
 /* ---- Completion ---- */
@@ -73,10 +75,12 @@ static __attribute__((noinline)) bool find_room(struct vfio_cq *cq)
 
 	if (head >= cq->entries)
 		return false;
-	cq->room = (head > cq->tail ? head : head + cq->entries) - cq->tail - 1;
+	/* Half of what is free. The host's head cannot pass the end of that, and has not just done.
+	 */
+	cq->room = ((head > cq->tail ? head : head + cq->entries) - cq->tail) / 2;
 	/* A client without KVM learns that a pin's interrupt was served only from a real write. */
 	if (cq->room && !cq->route.is_pin)
-		ask_for_silence(&cq->head, head, cq->entries);
+		ask_for_ring(&cq->head, (cq->tail + cq->room) % cq->entries);
 	return cq->room;
 }
 
@@ -229,12 +233,10 @@ ALWAYS_INLINE unsigned fetch(struct vfio_sq *sq, uint32_t tail, struct vfio_requ
 			head = 0;
 	}
 	atomic_signal_fence(memory_order_seq_cst);
-	sq->head = head;
+	if (sq->taken_since_event * EVENTS_A_LAP >= sq->entries)
+		ask_for_silence(sq);
 	sq->taken_since_event += count;
-	if (sq->taken_since_event * EVENTS_A_LAP >= sq->entries) {
-		sq->taken_since_event = 0;
-		ask_for_silence(&sq->tail, head, sq->entries);
-	}
+	sq->head = head;
 	return count;
 }
 
@@ -312,10 +314,8 @@ static bool arm(struct plx_poller *poller)
 static void disarm(struct plx_poller *poller)
 {
 	plx_list_for_each(struct vfio_sq, sq, &cq_of_poller(poller)->sqs, link) {
-		if (!sq->ring)
-			continue;
-		sq->taken_since_event = 0;
-		ask_for_silence(&sq->tail, sq->head, sq->entries);
+		if (sq->ring)
+			ask_for_silence(sq);
 	}
 }
 

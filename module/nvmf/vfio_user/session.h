@@ -107,7 +107,8 @@ struct vfio_session {
 	int fd;
 	struct plx_poller poller;
 	struct plx_task task;
-	enum { VFIO_READING, VFIO_SERVING, VFIO_HOLDING } state; /* holding: a message, unserved */
+	bool is_with_task; /* a task has the message, or is about to */
+	bool is_busy;	   /* a task is acting on a message */
 	bool has_version;
 	uint64_t doorbell_count, past_interrupt_count;
 
@@ -261,6 +262,8 @@ bool vfio_queues_enable(struct vfio_session *session);
 void vfio_queues_disable(struct vfio_session *session);
 /* Whether the core has a command of this queue's; with `region`, one that has data there. */
 bool vfio_cq_has_pending(struct vfio_cq *cq, const struct plx_guest_region *region);
+/* A submission queue is about to count as the load in its place. */
+void vfio_cq_unplace(struct vfio_cq *cq);
 void vfio_cq_free_if_unused(struct vfio_cq *cq);
 void vfio_queues_free(struct vfio_session *session);
 /* The transport's `destroy`. */
@@ -271,3 +274,7 @@ void vfio_queue_destroy(struct plx_nvmf_queue *queue);
 uint16_t vfio_admin_command(struct plx_nvmf_request *request);
 /* Makes the slot of that ID hold these, by the time it returns. */
 void vfio_slot_set(struct vfio_session *session, uint16_t id, struct vfio_slot slot);
+
+/* ---- handover.c ---- */
+
+extern const struct plx_nvmf_handover_ops vfio_handover_ops;

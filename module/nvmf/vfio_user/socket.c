@@ -59,7 +59,7 @@ static void read_on(void *arg)
 {
 	struct vfio_session *session = arg;
 
-	session->state = VFIO_READING;
+	session->is_with_task = false;
 	vfio_socket_resume(session);
 }
 
@@ -69,11 +69,13 @@ static void run_task(struct plx_task *task)
 	struct vfio_session *session = plx_container_of(task, struct vfio_session, task);
 
 	if (vfio_holds_messages || session->is_ending) {
-		session->state = VFIO_HOLDING;
+		session->is_with_task = false;
 		return;
 	}
 	session->references++;
+	session->is_busy = true;
 	serve(session);
+	session->is_busy = false;
 	plx_reactor_call(vfio_home(session), read_on, session);
 	vfio_session_put(session);
 }
@@ -83,7 +85,7 @@ static void run_task(struct plx_task *task)
 static void hand_to_task(struct vfio_session *session)
 {
 	plx_poller_stop(&session->poller);
-	session->state = VFIO_SERVING;
+	session->is_with_task = true;
 	session->task.run = run_task;
 	plx_task_start(&session->task);
 }
@@ -185,10 +187,9 @@ void vfio_socket_resume(void *arg)
 	static const struct plx_poller_ops ops = { "vfio_user_socket", poll_socket };
 	struct vfio_session *session = arg;
 
-	if (session->is_ending || session->is_paused || session->state == VFIO_SERVING)
+	if (session->is_ending || session->is_paused || session->is_with_task)
 		return;
-	/* A whole message is found again, since it has not been cleared. */
-	session->state = VFIO_READING;
+	/* A message that was held is found whole again, since it has not been cleared. */
 	plx_poller_stop(&session->poller);
 	plx_poller_start(&session->poller, &ops, session->fd);
 }

@@ -81,7 +81,7 @@ static const struct plx_nvmf_pci_ops pci_ops = { .vendor_id = VFIO_VENDOR_ID,
 						 .has_left = has_left };
 
 PLX_NVMF_TRANSPORT(vfio_user, .name = "VFIOUSER", .trtype = PLX_NVMF_TRTYPE_INTRA_HOST,
-		   .sgls = SGLS, .pci = &pci_ops, .init = check_options, .listen = vfio_listen,
-		   .unlisten = vfio_unlisten, .destroy = vfio_queue_destroy, .start = start,
-		   .complete = vfio_request_complete, .disconnect = disconnect,
-		   .describe_queue = describe_queue);
+		   .sgls = SGLS, .pci = &pci_ops, .handover = &vfio_handover_ops,
+		   .init = check_options, .listen = vfio_listen, .unlisten = vfio_unlisten,
+		   .destroy = vfio_queue_destroy, .start = start, .complete = vfio_request_complete,
+		   .disconnect = disconnect, .describe_queue = describe_queue);

@@ -21,6 +21,6 @@ void metrics_scale_init(void);
 extern const char *const metrics_stage_names[PLX_STAGE_COUNT];
 uint64_t metrics_total_ticks(const struct plx_outcome *outcome);
 
-/* slow.c: the threshold is this reactor's copy, and UINT64_MAX while the record is off. */
-extern __thread uint64_t metrics_slow_ticks;
+/* slow.c: the threshold is UINT64_MAX while the record is off. */
+extern _Atomic uint64_t metrics_slow_ticks;
 int metrics_slow_init(struct plx_error *error);

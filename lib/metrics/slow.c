@@ -26,7 +26,7 @@ struct ring {
 	struct entry entries[RING_ENTRIES];
 };
 
-__thread uint64_t metrics_slow_ticks = UINT64_MAX;
+_Atomic uint64_t metrics_slow_ticks = UINT64_MAX;
 static struct ring *rings[PLX_MAX_REACTORS];
 static uint64_t threshold_us = DEFAULT_THRESHOLD_US;
 
@@ -59,13 +59,6 @@ void plx_slow_record(const struct plx_outcome *outcome, const struct plx_slow_de
 		  plx_ticks_to_ns(ticks[PLX_STAGE_DEVICE]));
 }
 
-static void take_up_threshold(void *arg)
-{
-	bool is_on = threshold_us && rings[plx_reactor_current_index()];
-
-	metrics_slow_ticks = is_on ? plx_ticks_from_us(threshold_us) : UINT64_MAX;
-}
-
 struct reading {
 	struct entry *entries;
 	size_t count;
@@ -86,13 +79,20 @@ static void read_ring(void *arg)
 
 /* ---- In a control task ---- */
 
+static void publish_threshold(void)
+{
+	bool is_on = threshold_us && rings[plx_reactor_count() - 1];
+
+	metrics_slow_ticks = is_on ? plx_ticks_from_us(threshold_us) : UINT64_MAX;
+}
+
 int metrics_slow_init(struct plx_error *error)
 {
 	for (unsigned i = 0; i < plx_reactor_count(); i++) {
 		if (!rings[i] && !(rings[i] = calloc(1, sizeof(struct ring))))
 			return plx_fail_no_memory(error);
 	}
-	plx_reactor_call_all(take_up_threshold, NULL);
+	publish_threshold();
 	return 0;
 }
 
@@ -100,7 +100,7 @@ json_t *rpc_metrics_set_slow_threshold(const struct rpc_metrics_set_slow_thresho
 				       struct plx_error *error)
 {
 	threshold_us = params->threshold_us;
-	plx_reactor_call_all(take_up_threshold, NULL);
+	publish_threshold();
 	return json_true();
 }
 

@@ -2,6 +2,7 @@
  * Checks a configuration as far as can be done without making its calls, with the reader and the
  * decoder that would load it. It goes on past each fault, so that one run shows them all.
  */
+#include "ini.h"
 #include "internal.h"
 
 #include <stdlib.h>
@@ -86,13 +87,17 @@ json_t *plx_rpc_config_check(const char *path)
 {
 	struct plx_error error = { 0 };
 	json_t *findings = findings_in_hand = json_array();
+	bool is_ini;
 
 	plx_log_divert(note_log_line);
-	json_t *root = rpc_parse_file(path, &error);
+	json_t *root = rpc_parse_config_file(path, &is_ini, &error);
+	json_t *lacks = root && is_ini ? json_object_get(root, "lacks") : NULL;
 	json_t *calls = root ? rpc_config_flatten(root, true, &error) : NULL;
 
 	if (!calls)
 		add_finding(error.reason, error.hint);
+	for (size_t i = 0; i < json_array_size(lacks); i++)
+		add_finding("not_supported", json_string_value(json_array_get(lacks, i)));
 	for (size_t i = 0; i < json_array_size(calls); i++)
 		check_call(json_array_get(calls, i));
 	plx_log_divert(NULL);

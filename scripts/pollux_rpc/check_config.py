@@ -159,7 +159,8 @@ def run(client: Client, args: argparse.Namespace) -> None:
     report, names = report_on(args.file, args.program or find_program()), Names()
     lines = [(LABELS.get(each["reason"], "error"), each["text"]) for each in report["findings"]]
     for call in report["calls"]:
-        where = f"{call['subsystem']} entry {call['entry']}, {call['method']}"
+        entry = f"{call['subsystem']} entry {call['entry']}"
+        where = (f"Line {call['line']}" if "line" in call else entry) + f", {call['method']}"
         lines += [(label, f"{where}: {text}") for label, text in findings_of(call, names)]
     lines = list(dict.fromkeys(lines))
     for label, text in lines:

@@ -9,12 +9,14 @@
 #include <pollux/iobuf.h>
 
 #define CHUNK_BYTES (128 * PLX_KIB) /* no block is longer */
+#define HEAP_CHUNK_BYTES (8 * PLX_KIB)
 #define MAX_COPY_BYTES (32 * PLX_MIB)
 
 struct copy {
 	struct plx_nvmf_request *request;
 	struct plx_iobuf_user buffers;
-	struct plx_iobuf_wait wait;
+	uint32_t buffer_bytes;
+	bool is_on_heap;
 	struct iovec chunk;
 	uint64_t destination;
 	uint8_t write_flags;
@@ -70,7 +72,10 @@ static void finish(struct copy *copy, uint16_t status)
 	struct plx_nvmf_request *request = copy->request;
 
 	request->result = status ? copy->index : 0;
-	plx_iobuf_put(&copy->buffers, copy->chunk.iov_base, CHUNK_BYTES);
+	if (copy->is_on_heap)
+		free(copy->chunk.iov_base);
+	else
+		plx_iobuf_put(&copy->buffers, copy->chunk.iov_base, copy->buffer_bytes);
 	free(copy);
 	nvmf_request_complete(request, status);
 }
@@ -113,7 +118,7 @@ static uint16_t start_step(struct copy *copy)
 	io->type = has_read ? PLX_IO_WRITE : PLX_IO_READ;
 	io->flags = has_read ? copy->write_flags : 0;
 	io->offset_blocks = has_read ? copy->destination : range->first;
-	io->num_blocks = plx_min(range->blocks, CHUNK_BYTES >> ns->block_shift);
+	io->num_blocks = plx_min(range->blocks, copy->buffer_bytes >> ns->block_shift);
 	copy->chunk.iov_len = io->num_blocks << ns->block_shift;
 	return submit(request, ns, disk_done);
 }
@@ -127,17 +132,18 @@ static void step(struct plx_message *message)
 		step_ended(copy, status);
 }
 
-static void buffer_granted(struct plx_iobuf_wait *wait, void *buffer)
+/* The command already holds a buffer, so waiting for another could leave the pool stuck. */
+static bool take_buffer(struct copy *copy, const struct nvmf_namespace *ns)
 {
-	struct copy *copy = plx_container_of(wait, struct copy, wait);
-	struct plx_nvmf_request *request = copy->request;
-
-	copy->chunk.iov_base = buffer;
-	request->io.type = PLX_IO_WRITE;
-	request->io.iov = &copy->chunk;
-	request->io.iov_count = 1;
-	request->message.run = step;
-	plx_reactor_send(request->queue->reactor, &request->message);
+	plx_iobuf_user_init(&copy->buffers, PLX_IOBUF_DATA);
+	copy->buffer_bytes = CHUNK_BYTES;
+	copy->chunk.iov_base = plx_iobuf_get(&copy->buffers, CHUNK_BYTES, NULL);
+	copy->is_on_heap = !copy->chunk.iov_base;
+	if (copy->is_on_heap) {
+		copy->buffer_bytes = plx_max(HEAP_CHUNK_BYTES, 1U << ns->block_shift);
+		copy->chunk.iov_base = aligned_alloc(PLX_PAGE_BYTES, copy->buffer_bytes);
+	}
+	return copy->chunk.iov_base;
 }
 
 /* ---- Checking: one bad range fails the command before any block is written ---- */
@@ -185,16 +191,16 @@ uint16_t nvmf_copy_execute(struct plx_nvmf_request *request)
 	copy->count = range_count(request);
 
 	uint16_t status = load_ranges(copy, ns);
+	if (!status && !take_buffer(copy, ns))
+		status = PLX_NVME_INTERNAL_ERROR;
 	if (status) {
 		free(copy);
 		return status;
 	}
 	request->queue->tally.other_io++;
-	plx_iobuf_user_init(&copy->buffers, PLX_IOBUF_NESTED);
-	copy->wait.granted = buffer_granted;
-
-	void *buffer = plx_iobuf_get(&copy->buffers, CHUNK_BYTES, &copy->wait);
-	if (buffer)
-		buffer_granted(&copy->wait, buffer);
+	request->io.iov = &copy->chunk;
+	request->io.iov_count = 1;
+	request->message.run = step;
+	plx_reactor_send(request->queue->reactor, &request->message);
 	return PLX_NVMF_PENDING;
 }

@@ -28,6 +28,7 @@ bool nvmf_namespace_tell(const struct nvmf_namespace *ns, struct nvmf_controller
 	if (!((before | controller->access[index]) & NVMF_ACCESS_VISIBLE))
 		return false;
 	controller->namespace_has_changed[index] = true;
+	ns->subsystem->ana_change_count += ns->subsystem->options.reports_ana;
 	nvmf_event_raise(controller, NVMF_EVENT_NS_CHANGED);
 	return true;
 }

@@ -14,6 +14,7 @@ from harness.initiator import Initiator
 from harness.nvme_command import field
 from harness.nvme_sharing import FAILED_FUSED, MISCOMPARE, MISSING_FUSED, fused, statuses
 from harness.nvmf_rig import Subsystem, refusal
+from harness.sharing_gateway import check_sharing_through
 from harness.tcp_target import DELAYED, DISK_BLOCKS, NQN, RAM, TcpTarget, noise, two_cores
 from harness.util import wait_for
 
@@ -156,6 +157,11 @@ def test_it_stays_atomic_through_our_initiator(target, start_daemon, size):
     initiator.detach_all()
 
 
+def test_pairs_reservations_and_ana_work_over_vfio_user(nvmf_tgt, start_daemon):
+    address = {"trtype": "VFIOUSER", "traddr": str(nvmf_tgt.dir)}
+    check_sharing_through(nvmf_tgt, start_daemon("nvmf_tgt"), address)
+
+
 def test_a_transport_can_withhold_them(start_daemon):
     daemon = start_daemon("nvmf_tgt")
     daemon.nvmf_create_transport(
@@ -216,3 +222,16 @@ def test_a_copy_ends_with_its_disks_error_or_its_connection(target):
             queue.submit_all([sharing.copy(0, [(1024, 1024)])] * 30)
         daemon.nvmf_delete_subsystem(nqn=subsystem.nqn)
         daemon.bdev_malloc_delete(name=disk.removeprefix("EE_"))
+
+
+def test_more_copies_than_there_are_buffers_all_end(start_daemon):
+    target = TcpTarget(start_daemon("nvmf_tgt", "-s", "32"), delay_us=2000)
+    with target.daemon.no_leaks(), target.connect() as host:
+        queues, data = [host.io_queue(entries=128) for _ in range(4)], noise(32 * 512, 6)
+        queues[0].check(nvme.write(0, data, DELAYED))
+        places = iter(range(32, DISK_BLOCKS, 32))
+        copies = [[sharing.copy(next(places), [(0, 32)], DELAYED) for _ in range(120)] for _ in queues]
+        sent = [(queue, queue.submit_all(each)) for queue, each in zip(queues, copies, strict=True)]
+        assert not any(queue.wait(cid).status for queue, cids in sent for cid in cids)
+        reads = queues[0].execute_all(nvme.read(32 + 256 * i, 256, DELAYED) for i in range(60))
+        assert b"".join(read.data for read in reads) == data * 480

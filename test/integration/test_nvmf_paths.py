@@ -68,7 +68,9 @@ def test_each_listener_has_a_state_for_each_group(subsystem):
         near_event = sharing.listen(near)
         set_state(subsystem, "inaccessible", anagrpid=5)
         assert sharing.is_unanswered(near, near_event)
+        changes = near.get_log(12, 8)
         subsystem.set_ns_ana_group(nsid=1, anagrpid=2)
+        assert near.get_log(12, 8) != changes
         assert ana_groups(near) == {2: (OPTIMIZED, [1, 2]), 5: (CLOSED, [3])}
         assert near.admin.wait(near_event).result == sharing.NS_NOTICE
         queue.check(nvme.read(0, 1))

@@ -25,7 +25,7 @@ usage() {
 
 build_packages=(build-essential pkg-config python3 libdpdk-dev libaio-dev liburing-dev uuid-dev
 	libibverbs-dev librdmacm-dev libjansson-dev libisal-dev libmicrohttpd-dev systemtap-sdt-dev librbd-dev libssl-dev)
-test_packages=(prometheus libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
+test_packages=(nvme-cli openssl prometheus libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
 	qemu-utils e2fsprogs mount procps)
 guest_packages=(bpftrace keyutils qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
 	e2fsprogs iproute2 ibverbs-providers)

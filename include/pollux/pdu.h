@@ -53,13 +53,13 @@ struct plx_pdu_stream_ops {
 	void (*header)(struct plx_pdu_stream *stream, const void *data);
 	/* Follows plx_pdu_receive_into(), when all the data is in place. */
 	void (*data)(struct plx_pdu_stream *stream, bool is_intact);
-	/* Optional, and only under a data digest. All that one receive brought has been parsed. */
-	void (*parsed)(struct plx_pdu_stream *stream);
 	/*
 	 * The stream has stopped by itself or by plx_pdu_stream_fail(). `is_fault` is false if the
 	 * peer just closed it. Free the stream no sooner than the next pass.
 	 */
 	void (*ended)(struct plx_pdu_stream *stream, bool is_fault, const char *cause);
+	/* Optional, and only under a data digest. All that one receive brought has been parsed. */
+	void (*parsed)(struct plx_pdu_stream *stream);
 };
 
 struct plx_pdu_stream {
@@ -114,8 +114,8 @@ void plx_pdu_stream_feed(struct plx_pdu_stream *stream, const void *bytes, size_
 
 /*
  * Inside `header`: has the data put `skip` bytes into `iov`, which must have room and last until
- * `data`. With no elements the data is dropped, and `data` is still called. A digest covers the
- * bytes from the wire, whatever then happens to `iov`'s memory.
+ * `data`. With no elements the data is dropped, and `data` is still called. A host's digest covers
+ * the bytes from the wire, whatever then happens to `iov`'s memory; a target must leave that alone.
  */
 void plx_pdu_receive_into(struct plx_pdu_stream *stream, const struct iovec *iov,
 			  uint32_t iov_count, uint32_t skip);

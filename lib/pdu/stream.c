@@ -19,10 +19,14 @@ enum {
 /* Its pages become resident only on a reactor that receives this much at once. */
 static uint8_t staging[PLX_MAX_REACTORS][STAGING_BYTES] __attribute__((aligned(4096)));
 
-/* Whether the socket may put bulk data straight into its place. */
+/*
+ * Whether the socket may put bulk data straight into its place. A host's may be a VM's memory, where
+ * the data could change before its digest was taken.
+ */
 static bool places_data(const struct plx_pdu_stream *stream)
 {
-	return stream->in.is_bulk && !(stream->digests & PLX_TCP_DATA_DIGEST) && !stream->sock.tls;
+	return stream->in.is_bulk && !stream->sock.tls &&
+	       !(stream->digests & PLX_TCP_DATA_DIGEST && stream->ops->is_host);
 }
 
 /* Describes where the rest of the present PDU's data goes, if the socket may put it there. */
@@ -33,6 +37,14 @@ static size_t describe_place(const struct plx_pdu_stream *stream, struct iovec *
 	return plx_iov_slice(iov, MAX_PLACED_IOVS, stream->in.iov, stream->in.iov_count,
 			     (size_t)stream->in.skip + stream->in.have,
 			     stream->in.want - stream->in.have);
+}
+
+static void digest_placed(struct plx_pdu_stream *stream, const struct iovec *iov, size_t left)
+{
+	for (size_t bytes; left; left -= bytes, iov++) {
+		bytes = plx_min(left, iov->iov_len);
+		stream->in.crc = plx_crc32c(stream->in.crc, iov->iov_base, bytes);
+	}
 }
 
 /* Returns whether anything came. `may_have_more` says whether it filled all the room offered. */
@@ -56,6 +68,8 @@ static bool receive(struct plx_pdu_stream *stream, bool *may_have_more)
 	if (*may_have_more && !count)
 		stream->in.is_bulk = false;
 	size_t placed = plx_min(got, place);
+	if (placed && stream->digests & PLX_TCP_DATA_DIGEST)
+		digest_placed(stream, iov, placed);
 	if (placed)
 		pdu_count_placed(stream, placed);
 	plx_pdu_stream_feed(stream, buffer, got - placed);

@@ -72,6 +72,8 @@ record version_1 with_own_key "$BOTH_NQN" "$IDENTITY_1" "$KEY_1" compare --dhcha
 record cli_version_1 with_cli_key 1
 record cli_version_0 with_cli_key 0
 
-modprobe -a configfs nvmet-tcp brd
+modprobe -a configfs nvmet-tcp brd rdma_rxe rdma_ucm nvme-rdma
+rdma link add rxe0 type rxe netdev eth0
+ulimit -l unlimited
 mount -t configfs none /sys/kernel/config
 record initiator env PYTHONPATH=test python3 -B test/guest/security_steps.py

@@ -89,3 +89,8 @@ def test_linux_is_refused(run, step, cause):
 @pytest.mark.parametrize("step", ["mutual", "wrong secret", "one way inside TLS"])
 def test_our_initiator_against_nvmet(run, step):
     assert f"passed: {step}\n" in run.result.stdout, str(run.result)
+
+
+@pytest.mark.parametrize("step", ["our initiator over RDMA", "Linux over RDMA"])
+def test_rdma_authenticates_too(run, step):
+    assert f"passed: {step}\n" in run.result.stdout, str(run.result)

@@ -162,8 +162,9 @@ class TlsSocket:
 
     def read_available(self) -> bytes | None:
         """Receives once. Gives the data of the records that this completes, or None at the end."""
-        if not self._fill():
-            return None
+        return self.read_buffered() if self._fill() else None
+
+    def read_buffered(self) -> bytes:
         pieces = []
         _libssl.ERR_clear_error()
         while (count := _libssl.SSL_read(self._ssl, self._buffer, len(self._buffer))) > 0:

@@ -147,14 +147,18 @@ class Relay:
 
     def _pump(self, raw):
         with raw, contextlib.suppress(OSError):
-            host = self.greet(raw)
+            host, early = self.greet(raw)
             with socket.create_connection(("127.0.0.1", self.to)) as far:
+                far.sendall(early)
                 while True:
                     ready = select.select([raw, far], [], [])[0]
                     data = self.from_host(host) if raw in ready else far.recv(1 << 18) or None
                     if data is None:
                         return
-                    far.sendall(data) if raw in ready else self.to_host(host, data)
+                    if raw in ready:
+                        far.sendall(data)
+                    else:
+                        self.to_host(host, data)
 
 
 class TlsRelay(Relay):
@@ -165,7 +169,8 @@ class TlsRelay(Relay):
         super().__init__(port)
 
     def greet(self, raw):
-        return tls.TlsSocket(raw, self.psk, server=True).handshake()
+        host = tls.TlsSocket(raw, self.psk, server=True).handshake()
+        return host, host.read_buffered()
 
     def from_host(self, host):
         return host.read_available()
@@ -194,7 +199,7 @@ class Forger(Relay):
         super().__init__(port)
 
     def greet(self, raw):
-        return raw
+        return raw, b""
 
     def from_host(self, host):
         return host.recv(1 << 18) or None

@@ -39,14 +39,14 @@ $(foreach dir,$(programs),$(eval $(call program_rule,$(dir))))
 
 # test/unit/X_test.c and test/bench/X_bench.c are programs on the real libraries. Each names what
 # it needs on a line "/* uses: bdev module/bdev/malloc */"; files in test/support named there too
-# (as test/support/X.c) are linked in. The other programs in test/bench stand alone.
+# (as test/support/X.c, or a pattern) are linked in. The other programs in test/bench stand alone.
 test_sources := $(filter test/unit/%_test.c test/bench/%_bench.c,$(call sources_in,test/unit test/bench))
 needs_of = $(shell sed -n 's|^/\* uses: \(.*\) \*/$$|\1|p' $1)
 as_folders = $(foreach need,$(filter-out %.c,$1),$(if $(findstring /,$(need)),,lib/)$(need))
 
 define test_rule
 test-programs: $(BUILD)/$(1:.c=)
-$(call link_rule,$(BUILD)/$(1:.c=),$(patsubst %.c,$(BUILD)/obj/%.o,$1 $(filter %.c,$2)),$(filter $(libraries) $(modules),$(call closure,$(call as_folders,$2))),-lcunit)
+$(call link_rule,$(BUILD)/$(1:.c=),$(patsubst %.c,$(BUILD)/obj/%.o,$1 $(wildcard $(filter %.c,$2))),$(filter $(libraries) $(modules),$(call closure,$(call as_folders,$2))),-lcunit)
 endef
 $(foreach source,$(test_sources),$(eval $(call test_rule,$(source),$(call needs_of,$(source)))))
 

@@ -91,10 +91,16 @@ int plx_rdma_chain_post(struct plx_rdma_chain *chain, struct plx_rdma_connection
 
 /* ---- The end ---- */
 
-struct drain {
+struct progress {
 	struct plx_rdma_connection *connection;
 	bool is_empty;
 };
+
+/* Soft-RoCE never flushes a receive that is posted after the queue pair has stopped. */
+static void stop_receiving(void *receiver)
+{
+	((struct plx_rdma_receiver *)receiver)->qp = NULL;
+}
 
 /* Sends that succeeded unsignalled never complete, so a last one has to speak for them. */
 static void mark_the_end(void *arg)
@@ -102,7 +108,6 @@ static void mark_the_end(void *arg)
 	struct plx_rdma_connection *connection = arg;
 	struct plx_rdma_chain chain;
 
-	connection->receiver->qp = NULL;
 	if (connection->posted == connection->retired)
 		return;
 	plx_rdma_chain_init(&chain);
@@ -115,24 +120,32 @@ static void mark_the_end(void *arg)
 
 static void look(void *arg)
 {
-	struct drain *drain = arg;
-	const struct plx_rdma_connection *connection = drain->connection;
+	struct progress *progress = arg;
+	const struct plx_rdma_connection *connection = progress->connection;
 	const struct plx_rdma_receiver *receiver = connection->receiver;
 
 	/* A device that destroys a queue pair drops its completions, and with them shared buffers.
 	 */
 	plx_rdma_cq_catch_up(connection->cq);
-	drain->is_empty = connection->posted == connection->retired &&
+	progress->is_empty = connection->posted == connection->retired &&
 			  (receiver->srq ? connection->has_last_receive : !receiver->posted);
 }
 
 static bool is_drained(void *arg)
 {
-	struct drain drain = { arg };
+	struct progress progress = { arg };
 
-	plx_reactor_call(drain.connection->cq->reactor, look, &drain);
-	return drain.is_empty || drain.connection->device->is_removed ||
-	       drain.connection->cq->is_broken;
+	plx_reactor_call(progress.connection->cq->reactor, look, &progress);
+	return progress.is_empty || progress.connection->device->is_removed ||
+	       progress.connection->cq->is_broken;
+}
+
+static void drain(struct plx_rdma_connection *connection)
+{
+	plx_reactor_call(connection->cq->reactor, mark_the_end, connection);
+	if (plx_task_wait_until(is_drained, connection, DRAIN_TIMEOUT_MS))
+		plx_log_limited(PLX_LOG_WARNING, "%s did not drain a queue pair in %d ms",
+				connection->device->name, DRAIN_TIMEOUT_MS);
 }
 
 static void catch_up(void *cq)
@@ -146,15 +159,11 @@ void plx_rdma_hang_up(struct plx_rdma_connection *connection)
 
 	if (!connection->qp)
 		return;
+	plx_reactor_call(connection->cq->reactor, stop_receiving, connection->receiver);
 	/* That fails on one that never connected, and over iWARP leaves the queue pair running. */
 	rdma_disconnect(connection->endpoint.id);
-	bool has_stopped = !ibv_modify_qp(connection->qp, &attributes, IBV_QP_STATE);
-
-	/* On a queue pair that still runs, the mark would be sent; it writes nothing. */
-	plx_reactor_call(connection->cq->reactor, mark_the_end, connection);
-	if (has_stopped && plx_task_wait_until(is_drained, connection, DRAIN_TIMEOUT_MS))
-		plx_log_limited(PLX_LOG_WARNING, "%s did not drain a queue pair in %d ms",
-				connection->device->name, DRAIN_TIMEOUT_MS);
+	if (!ibv_modify_qp(connection->qp, &attributes, IBV_QP_STATE))
+		drain(connection);
 	plx_list_remove(&connection->link);
 	rdma_destroy_qp(connection->endpoint.id);
 	/* The next queue pair may have the same number. */

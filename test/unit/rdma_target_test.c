@@ -627,6 +627,7 @@ int main(void)
 	struct plx_error error = { 0 };
 
 	unit_start_reactors(1);
+	rig_call("iobuf_set_options", "{'small_pool_count': 64, 'large_pool_count': 8}");
 	rig_require(!plx_components_init(&error), error.hint);
 	rdma_model_plug(HOST_DEVICE, &rdma_model_ample);
 	rdma_model_plug(AMPLE, &rdma_model_ample);

@@ -20,7 +20,9 @@ def check_sharing_through(daemon: Daemon, gateway: Daemon, address: dict[str, st
     old, new = noise(512, 1), noise(512, 2)
 
     def ana_state() -> str:
-        return str(initiator.disks()["Nvme0n1"]["driver_specific"]["nvme"][0]["ns_data"]["ana_state"])
+        return str(
+            initiator.disks()["Nvme0n1"]["driver_specific"]["nvme"][0]["ns_data"]["ana_state"]
+        )
 
     with initiator.queue() as far, subsystem.connect() as host:
         near = host.io_queue()

@@ -183,8 +183,14 @@ def test_a_transport_can_withhold_them(start_daemon):
 @on_both_disks
 def test_copy_gathers_its_ranges(queue, nsid):
     chance, source = random.Random(nsid), noise(1024 * 512, 5)
-    queue.execute_all(nvme.write(at // 512, source[at:][:65536], nsid) for at in range(0, 1 << 19, 65536))
-    for ranges in ([(3, 1)], [(1, 700), (0, 257)], [(chance.randrange(1000), 3) for _ in range(256)]):
+    queue.execute_all(
+        nvme.write(at // 512, source[at:][:65536], nsid) for at in range(0, 1 << 19, 65536)
+    )
+    for ranges in (
+        [(3, 1)],
+        [(1, 700), (0, 257)],
+        [(chance.randrange(1000), 3) for _ in range(256)],
+    ):
         wanted = b"".join(source[512 * first :][: 512 * count] for first, count in ranges)
         queue.check(nvme.write_zeroes(1024, 1024, nsid))
         queue.check(sharing.copy(1024, ranges, nsid))
@@ -230,7 +236,9 @@ def test_more_copies_than_there_are_buffers_all_end(start_daemon):
         queues, data = [host.io_queue(entries=128) for _ in range(4)], noise(32 * 512, 6)
         queues[0].check(nvme.write(0, data, DELAYED))
         places = iter(range(32, DISK_BLOCKS, 32))
-        copies = [[sharing.copy(next(places), [(0, 32)], DELAYED) for _ in range(120)] for _ in queues]
+        copies = [
+            [sharing.copy(next(places), [(0, 32)], DELAYED) for _ in range(120)] for _ in queues
+        ]
         sent = [(queue, queue.submit_all(each)) for queue, each in zip(queues, copies, strict=True)]
         assert not any(queue.wait(cid).status for queue, cids in sent for cid in cids)
         reads = queues[0].execute_all(nvme.read(32 + 256 * i, 256, DELAYED) for i in range(60))

@@ -1,4 +1,4 @@
-"""What a host is shown: ANA states, masked namespaces, and the discovery log's filters and referrals."""
+"""What a host is shown: ANA states, masked namespaces, discovery filters and referrals."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,7 +46,11 @@ def test_each_listener_has_a_state_for_each_group(subsystem):
         assert (identity[76], identity[343], field(identity, 92, 4) >> 11 & 1) == (0b1011, 7, 1)
         assert [field(near.identify(0, nsid), 92, 4) for nsid in (1, 2, 3)] == [5, 2, 5]
         assert ana_groups(far) == {2: (NON_OPTIMIZED, [2]), 5: (NON_OPTIMIZED, [1, 3])}
-        near_event, far_event, changes = sharing.listen(near), sharing.listen(far), near.get_log(12, 8)
+        near_event, far_event, changes = (
+            sharing.listen(near),
+            sharing.listen(far),
+            near.get_log(12, 8),
+        )
 
         set_state(subsystem, "inaccessible", anagrpid=5)
         assert near.admin.wait(near_event).result == sharing.ANA_NOTICE
@@ -220,7 +224,11 @@ def test_a_filter_narrows_the_discovery_log(start_daemon, options, shown):
     daemon.framework_start_init()
     daemon.nvmf_create_transport(trtype="TCP")
     subsystem = Subsystem(daemon)
-    places = [(subsystem.port, "127.0.0.1"), (free_port(), "127.0.0.1"), (subsystem.port, "127.0.0.2")]
+    places = [
+        (subsystem.port, "127.0.0.1"),
+        (free_port(), "127.0.0.1"),
+        (subsystem.port, "127.0.0.2"),
+    ]
     for place in places[1:]:
         subsystem.add_listener(listen_address=address(*place))
     with Controller(subsystem.port) as host:

@@ -220,7 +220,9 @@ def test_preempt_and_abort_waits_for_the_fenced_hosts_write(daemon, subsystem, j
 def test_the_fenced_hosts_write_lands_before_the_preemption_ends(daemon, subsystem, join):
     latencies = {f"{kind}_read_latency": 0 for kind in ("avg", "p99")}
     latencies |= {f"{kind}_write_latency": 100_000 for kind in ("avg", "p99")}
-    subsystem.add(daemon.bdev_delay_create(base_bdev_name=subsystem.new_disk(), name="d", **latencies))
+    subsystem.add(
+        daemon.bdev_delay_create(base_bdev_name=subsystem.new_disk(), name="d", **latencies)
+    )
     fenced, taker = join(1, A), join(2, B)
     fenced.io.check(sharing.acquire(A, EXCLUSIVE_ACCESS))
     fenced.io.submit(nvme.write(0, b"x" * 512))

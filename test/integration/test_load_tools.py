@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import time
 
 import pytest
 
-from harness import wait_for
+from harness import ROOT, unavailable, wait_for
 from harness.daemon import SANITIZER_REPORT
 from harness.scripted_target import NQN, ScriptedTarget
 from harness.tcp_target import two_cores
@@ -139,6 +140,7 @@ def test_discovery_cores_and_namespaces(perf, nvmf_tgt):
     assert all(job["job"].endswith("NSID 1") for job in jobs)
     counted = nvmf_tgt.bdev_get_iostat(name=disks[0])["bdevs"][0]
     assert counted["num_read_ops"] + counted["num_write_ops"] == 300 * (1 + len(jobs))
+    assert perf("-q 8 -o 4k -w reset -t 0.3", trid + " ns:1").total["io_verified"]
     assert "No such namespace" in perf(load, trid + " ns:3", status=1).text
     assert "block size" in perf("-q 1 -o 512 -w read -t 1", trid, status=1).text
 
@@ -234,3 +236,14 @@ def test_a_bdev_that_is_deleted_ends_its_job(start_daemon):
     daemon.bdev_null_delete(name="disk")
     run.join()
     assert "job on disk failed" in str(errors[0])
+
+
+@pytest.mark.full
+def test_the_benchmark_reports_each_figure(build):
+    if not os.sched_getaffinity(0) >= {0, 1}:
+        unavailable("cores 0 and 1")
+    argv = [ROOT / "test/bench/initiator", build / "bin", "tcp-null", "null", "-n1", "-t0.1"]
+    output = subprocess.check_output(argv, env=os.environ | {"POLLUX_BUILD": str(build)}, text=True)
+    rows = [line.split() for line in output.splitlines()]
+    assert [row[1] for row in rows] == ["tcpload", "nvme_perf", "bdevperf", "bdevperf"]
+    assert float(rows[1][4]) == pytest.approx(int(rows[1][2]) / int(rows[0][2]), abs=0.01)

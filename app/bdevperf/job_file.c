@@ -22,7 +22,8 @@ static int set_key(struct perf_plan *plan, const char *key, const char *value,
 		return plx_load_spec_set(&plan->spec, key, value, error);
 	if (plx_cpuset_parse(&plan->cores, value))
 		return 0;
-	return plx_fail(error, -EINVAL, "bad_value", NULL, "'%s' is not a mask such as 0x3.", value);
+	return plx_fail(error, -EINVAL, "bad_value", NULL, "'%s' is not a mask such as 0x3.",
+			value);
 }
 
 static int set_keys(struct perf_plan *plan, json_t *section, struct plx_error *error)

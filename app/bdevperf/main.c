@@ -64,7 +64,8 @@ json_t *rpc_perform_tests(const struct rpc_perform_tests *params, struct plx_err
 	json_t *results = NULL;
 
 	if (is_running || !waits_for_method)
-		return plx_rpc_fail(error, -EINPROGRESS, "busy", NULL, "A test is already running.");
+		return plx_rpc_fail(error, -EINPROGRESS, "busy", NULL,
+				    "A test is already running.");
 	is_running = true;
 	if (apply_parameters(params, error) || perf_run(&results, error)) {
 		json_decref(results);

@@ -22,8 +22,8 @@ static char *map_cores(unsigned count)
 	char *map = NULL;
 	size_t bytes;
 	cpu_set_t cpus;
-	FILE *stream = sched_getaffinity(0, sizeof(cpus), &cpus) ? NULL
-								 : open_memstream(&map, &bytes);
+	FILE *stream =
+		sched_getaffinity(0, sizeof(cpus), &cpus) ? NULL : open_memstream(&map, &bytes);
 
 	if (!stream)
 		return NULL;
@@ -67,7 +67,8 @@ static int start(const struct plugin_options *options, unsigned job_count, struc
 	if (options->log_flags && set_log_flags(options->log_flags, error))
 		return error->code;
 	if (options->env_context)
-		plx_app_parse(&app, 3, (char *[]){ "fio", "--env-context", options->env_context, NULL });
+		plx_app_parse(&app, 3,
+			      (char *[]){ "fio", "--env-context", options->env_context, NULL });
 	if (options->single_segment)
 		plx_log_notice("spdk_single_seg has no effect in Pollux");
 	app.lcores = map_cores(job_count);
@@ -90,7 +91,8 @@ int plugin_start(const struct plugin_options *options, unsigned job_count, struc
 		return plx_fail(error, -EINVAL, "conflict", NULL,
 				"Give one of spdk_json_conf and spdk_conf.");
 	if (options->resets_zones || options->appends_to_zones)
-		return plx_fail(error, -ENOTSUP, "not_supported", NULL, "Pollux has no zoned disks.");
+		return plx_fail(error, -ENOTSUP, "not_supported", NULL,
+				"Pollux has no zoned disks.");
 	pthread_mutex_lock(&lock);
 	if (!started_in) {
 		started_in = getpid();

@@ -38,14 +38,15 @@ int plx_load_parse_number(const char *text, uint64_t least, uint64_t most, uint6
 	uint64_t value = strtoull(text, &end, 10);
 	const char *unit = *end ? strchr(units, tolower((unsigned char)*end)) : NULL;
 	unsigned shift = unit ? 10 * (unsigned)(unit - units + 1) : 0;
-	bool is_number = isdigit((unsigned char)*text) && !errno &&
-			 (!*end || (unit && (!end[1] || !strcasecmp(end + 1, "b") ||
-					     !strcasecmp(end + 1, "ib"))));
+	bool is_number =
+		isdigit((unsigned char)*text) && !errno &&
+		(!*end ||
+		 (unit && (!end[1] || !strcasecmp(end + 1, "b") || !strcasecmp(end + 1, "ib"))));
 
 	if (!is_number || value > most >> shift || value << shift < least)
 		return plx_fail(error, -EINVAL, "bad_value", NULL,
-				"'%s' is not a number from %" PRIu64 " to %" PRIu64 ".", text, least,
-				most);
+				"'%s' is not a number from %" PRIu64 " to %" PRIu64 ".", text,
+				least, most);
 	*number = value << shift;
 	return 0;
 }
@@ -99,7 +100,8 @@ int plx_load_spec_set(struct plx_load_spec *spec, const char *key, const char *v
 		result = plx_load_parse_number(value, 0, 100, &number, error);
 		spec->read_percent = (int)number;
 	} else {
-		result = plx_fail(error, -EINVAL, "unknown_key", NULL, "There is no key '%s'.", key);
+		result =
+			plx_fail(error, -EINVAL, "unknown_key", NULL, "There is no key '%s'.", key);
 	}
 	return result;
 }

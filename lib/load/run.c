@@ -24,8 +24,7 @@ struct progress {
 
 static void call_each(struct plx_list *jobs, void (*function)(void *job))
 {
-	for_each_job(job, jobs)
-		plx_reactor_call(job->target.reactor, function, job);
+	for_each_job(job, jobs) plx_reactor_call(job->target.reactor, function, job);
 }
 
 /* ---- On a job's reactor ---- */
@@ -80,7 +79,8 @@ static void give_up(void *arg)
 
 static void call_on_device(struct plx_list *jobs, const void *device, void (*function)(void *job))
 {
-	for_each_job(job, jobs) {
+	for_each_job(job, jobs)
+	{
 		if (job->target.device == device)
 			plx_reactor_call(job->target.reactor, function, job);
 	}
@@ -107,7 +107,8 @@ static struct progress look_at_jobs(struct plx_list *jobs, bool is_time_to_reset
 {
 	struct progress sum = { 0 };
 
-	for_each_job(job, jobs) {
+	for_each_job(job, jobs)
+	{
 		struct look look = { .job = job };
 
 		plx_reactor_call(job->target.reactor, take_look, &look);
@@ -138,7 +139,8 @@ static void show_progress(const struct progress *now, const struct progress *bef
 
 static bool have_ended(void *jobs)
 {
-	for_each_job(job, (struct plx_list *)jobs) {
+	for_each_job(job, (struct plx_list *)jobs)
+	{
 		if (!job->has_ended)
 			return false;
 	}
@@ -197,7 +199,8 @@ static int write_json(FILE *file, json_t *results, struct plx_error *error)
 
 static int find_failure(struct plx_list *jobs, struct plx_error *error)
 {
-	for_each_job(job, jobs) {
+	for_each_job(job, jobs)
+	{
 		if (job->has_failed)
 			return plx_fail(error, -EIO, "io_failed", NULL, "The job on %s failed.",
 					job->target.name);

@@ -37,7 +37,8 @@ static int choose_range(struct plx_load_job *job, struct plx_error *error)
 				"%s is too small for each job to do an I/O of %u bytes.",
 				target->name, spec->io_bytes);
 	if (spec->verifies && spec->depth > job->chunk_count) {
-		plx_log_notice("%s: the depth is cut to %" PRIu64 ", as verified I/O may not overlap",
+		plx_log_notice("%s: the depth is cut to %" PRIu64
+			       ", as verified I/O may not overlap",
 			       target->name, job->chunk_count);
 		spec->depth = (uint32_t)job->chunk_count;
 	}
@@ -97,7 +98,8 @@ static int make_requests(struct plx_load_job *job, struct plx_error *error)
 		*io = (struct plx_load_io){ .job = job, .iov = iov, .iov_count = (uint32_t)pieces };
 		io->data = bytes ? job->buffers + i * stride : NULL;
 		for (size_t at = 0; at < bytes; at += piece)
-			*iov++ = (struct iovec){ (char *)io->data + at, plx_min(piece, bytes - at) };
+			*iov++ =
+				(struct iovec){ (char *)io->data + at, plx_min(piece, bytes - at) };
 		job->target.ops->prepare(job->target.context, io, i, job->io_blocks);
 	}
 	return 0;

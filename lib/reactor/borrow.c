@@ -15,9 +15,9 @@ struct request {
 
 static void become(struct plx_reactor *reactor)
 {
-	plx_reactor_local = (struct plx_reactor_local){
-		reactor, plx_max(plx_ticks(), reactor->left_ticks), reactor->index
-	};
+	plx_reactor_local =
+		(struct plx_reactor_local){ reactor, plx_max(plx_ticks(), reactor->left_ticks),
+					    reactor->index };
 }
 
 static bool take(struct plx_reactor *reactor, enum reactor_holder holder)

@@ -46,6 +46,7 @@ def run(*argv: object, status: int = 0, **env: str) -> str:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        check=False,
     )
     assert done.returncode == status, f"{argv} gave {done.returncode}:\n{done.stdout}"
     return done.stdout
@@ -75,13 +76,11 @@ def through_linux() -> Iterator[tuple[int, mmap.mmap]]:
 
 
 def bind() -> None:
-    passed("START")
     with through_linux() as (fd, buffer):
         buffer[:] = noise(LENGTH, 1)
         os.pwrite(fd, buffer, FROM_LINUX)
     os.mkdir("/tmp/mounted")
     run("mount", linux_disk(MOUNTED), "/tmp/mounted")
-    passed("MOUNT")
     output = setup("config", status=1, PCI_ALLOWED=f"{DRIVE} {MOUNTED}")
     assert f"{MOUNTED}: left with nvme, because" in output, output
     assert "is mounted on /tmp/mounted" in output, output

@@ -1,4 +1,4 @@
-"""The PCIe driver on QEMU's NVMe drive, under each kernel driver. pcie_steps.py is the guest's part."""
+"""The PCIe driver on QEMU's NVMe drive, under each kernel driver. See pcie_steps.py."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from harness import Guest
 from harness.qmp import Monitor
 
 SCRIPT = """
+PATH=/usr/sbin:/usr/bin:/sbin:/bin # a version manager's python3 is very slow to start here
 modprobe -a nvme ext4
 PYTHONPATH=test python3 -B test/guest/pcie_steps.py
 """
@@ -142,7 +143,7 @@ def test_a_flush_reaches_the_drive(machine):
 
 
 def test_fua_reaches_the_drive(boot):
-    """QEMU does not trace the bit. Without an IOMMU, the ring can be read where the drive reads it."""
+    """QEMU does not trace the bit. Without an IOMMU, the host can read the ring itself."""
     entries = struct.iter_unpack("<B39xQI12x", boot("uio_pci_generic").ring)
     writes = {lba: bool(control & FUA) for opcode, lba, control in entries if opcode == WRITE}
     assert writes == {FUA_LBA - 1: False, FUA_LBA: True}

@@ -120,7 +120,9 @@ def test_a_target_without_a_transport_section_and_its_initiator(start_with):
     """)
     assert sizes(daemon) == dict.fromkeys(("Nvme0n1", "Namedn1"), (2048, 512))
     assert daemon.bdev_nvme_get_controllers()[0]["ctrlrs"][0]["host"]["nqn"] == HOST
-    saved = {call["method"]: call.get("params") for call in daemon.framework_get_config(name="bdev")}
+    saved = {
+        call["method"]: call.get("params") for call in daemon.framework_get_config(name="bdev")
+    }
     wanted = {"timeout_us": 30_000_000, "action_on_timeout": "reset"}
     assert wanted.items() <= saved["bdev_nvme_set_options"].items()
     assert not saved["bdev_set_options"]["bdev_auto_examine"]
@@ -165,6 +167,6 @@ def test_a_fault_is_named_with_its_line(build, tmp_path, text, complaint):
     (tmp_path / "old.conf").write_text(text, errors="surrogateescape")
     flags = ["--no-huge", "-s", "64", "--no-rpc-server", "--disable-cpumask-locks"]
     argv = [build / "bin/pollux_tgt", *flags, "-c", tmp_path / "old.conf"]
-    done = subprocess.run(argv, capture_output=True, text=True, timeout=60, cwd=tmp_path)
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=60, check=False)
     assert done.returncode == 1 and complaint in done.stderr
     assert "Sanitizer" not in done.stderr

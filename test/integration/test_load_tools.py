@@ -18,7 +18,6 @@ from harness.tcp_target import two_cores
 from harness.util import DIE_WITH_PARENT
 
 
-
 class Tool:
     def __init__(self, program, folder):
         self.program, self.output = program, folder / "results.json"
@@ -209,7 +208,10 @@ def test_a_job_file(bdevperf, conf, tmp_path):
 
 
 def test_perform_tests_with_errors_and_stalls(start_daemon):
-    daemon = start_daemon("bdevperf", *"-z -f -k 0.05 -X -T EE_disk -q 4 -o 4k -d 40".split())
+    daemon = start_daemon(
+        "bdevperf",
+        *["-z", "-f", "-k", "0.05", "-X", "-T", "EE_disk", "-q", "4", "-o", "4k", "-d", "40"],
+    )
     daemon.bdev_malloc_create(name="disk", num_blocks=256, block_size=512)
     daemon.bdev_error_create(base_name="disk")
     assert "-w" in str(daemon.refused("perform_tests"))
@@ -226,7 +228,9 @@ def test_perform_tests_with_errors_and_stalls(start_daemon):
 
 
 def test_a_bdev_that_is_deleted_ends_its_job(start_daemon):
-    daemon = start_daemon("bdevperf", *"-z -f -q 4 -o 4k -w randread -t 600".split())
+    daemon = start_daemon(
+        "bdevperf", *["-z", "-f", "-q", "4", "-o", "4k", "-w", "randread", "-t", "600"]
+    )
     daemon.bdev_null_create(name="disk", num_blocks=256, block_size=512)
     errors = []
     run = threading.Thread(target=lambda: errors.append(daemon.refused("perform_tests")))

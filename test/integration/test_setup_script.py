@@ -14,6 +14,7 @@ def setup(*argv, **env):
         env={"PATH": os.environ["PATH"], **env},
         capture_output=True,
         text=True,
+        check=False,
     )
 
 

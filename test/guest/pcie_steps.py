@@ -35,7 +35,9 @@ def passed(step: str) -> None:
 
 def host(hook: str) -> None:
     request = SHARE / f"{hook}.request"
-    request.touch()
+    # Over 9p, creating a file fails if the host has already removed it again.
+    request.with_suffix(".new").touch()
+    request.with_suffix(".new").rename(request)
     wait_for(lambda: not request.exists(), hook, PATIENCE_S)
 
 

@@ -36,7 +36,9 @@ def add_keys(daemon: Daemon, **secrets: Secret | None) -> dict[str, str]:
     return names
 
 
-def check_logged(daemon: Daemon, pattern: str, error: type[Exception], action: Callable[[], Any]) -> None:
+def check_logged(
+    daemon: Daemon, pattern: str, error: type[Exception], action: Callable[[], Any]
+) -> None:
     """The action must raise `error`. It is repeated, since the log limits lines of one kind."""
     start = len(daemon.log)
 
@@ -55,7 +57,11 @@ class Subsystem:
 
     def __init__(self, daemon: Daemon, port: int = 0, **secrets: Secret | None) -> None:
         name = f"secure{next(_numbers)}"
-        self.daemon, self.nqn, self.port = daemon, f"nqn.2016-06.io.spdk:{name}", port or free_port()
+        self.daemon, self.nqn, self.port = (
+            daemon,
+            f"nqn.2016-06.io.spdk:{name}",
+            port or free_port(),
+        )
         self.keys = add_keys(daemon, **secrets)
         self.address = {"trtype": "TCP", "traddr": "127.0.0.1", "trsvcid": str(self.port)}
         if not daemon.nvmf_get_transports():

@@ -74,7 +74,9 @@ class HandshakeError(ConnectionError):
 class TlsSocket:
     """Stands in for a connected socket. Tests may change what `seal` gives and send it on `raw`."""
 
-    def __init__(self, raw: socket.socket, psk: Psk, server: bool = False, groups: str = "") -> None:
+    def __init__(
+        self, raw: socket.socket, psk: Psk, server: bool = False, groups: str = ""
+    ) -> None:
         self.raw, self.psk = raw, psk
         self.saw_close_notify = False
         self._identity = psk.identity.encode()

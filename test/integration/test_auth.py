@@ -50,7 +50,9 @@ def test_every_hash_and_group(target, group):
         with target.connect(host) as controller:
             check_round_trip(controller.io_queue())
             shown = [q["auth"] for q in target.queues() if q["cntlid"] == controller.cntlid]
-        assert shown == [{"state": "completed", "digest": name, "dhgroup": dhchap.GROUPS[group]}] * 2
+        assert (
+            shown == [{"state": "completed", "digest": name, "dhgroup": dhchap.GROUPS[group]}] * 2
+        )
 
 
 def test_the_strongest_offer_is_taken(target):

@@ -160,7 +160,9 @@ def test_no_copy_stays_in_memory(start_daemon, sanitized):
     with daemon.no_leaks():
         subsystem = Subsystem(daemon, psk=PSK, dhchap_key=KEY, dhchap_ctrlr_key=CTRLR_KEY)
         use(subsystem)
-        assert any(subsystem.nqn.encode() in part for part in private_memory(daemon.pid)) or sanitized
+        assert (
+            any(subsystem.nqn.encode() in part for part in private_memory(daemon.pid)) or sanitized
+        )
         daemon.nvmf_delete_subsystem(nqn=subsystem.nqn)
         daemon.bdev_malloc_delete(name=subsystem.nqn.rpartition(":")[2])
     assert not any(map(holds_secret, private_memory(daemon.pid)))

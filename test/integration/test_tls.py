@@ -82,7 +82,10 @@ def test_a_host_that_reads_slowly_gets_what_the_disk_held(target):
         late = reader.submit(nvme.read(4096, 1))
         writer.check(nvme.write(0, bytes(131072)))
         for i, cid in enumerate(cids):
-            assert reader.wait(cid).data in (blocks[i % 8], blocks[i % 8] if i % 8 else bytes(131072))
+            assert reader.wait(cid).data in (
+                blocks[i % 8],
+                blocks[i % 8] if i % 8 else bytes(131072),
+            )
         assert not reader.wait(late).status
         check_round_trip(reader)
 

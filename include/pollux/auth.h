@@ -112,7 +112,7 @@ void plx_dhchap_end(struct plx_dhchap *chap);
 /* ---- TLS pre-shared keys ---- */
 
 #define PLX_PSK_NQN_BYTES 224
-#define PLX_PSK_IDENTITY_BYTES (8 + 2 * PLX_PSK_NQN_BYTES + 65)
+#define PLX_PSK_IDENTITY_BYTES 544 /* a prefix, two NQNs and a digest */
 
 struct plx_psk_terms {
 	unsigned version; /* of the identity: 0 or 1 */

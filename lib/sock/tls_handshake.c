@@ -259,7 +259,6 @@ static enum plx_tls_progress advance(struct plx_tls_handshake *handshake)
 								    : PLX_TLS_FAILED;
 }
 
-/* OpenSSL writes with write(2); a task's thread has SIGPIPE blocked. */
 static void step_unlocked(void *arg)
 {
 	struct plx_tls_handshake *handshake = arg;

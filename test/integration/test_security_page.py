@@ -23,8 +23,8 @@ def test_from_an_open_target_to_two_secure_paths(nvmf_tgt, tmp_path):
     port = free_port()
     script = "".join(blocks).replace("192.0.2.", "127.0.0.").replace("4420", str(port))
     script = script.replace("/etc/pollux/keys", str(tmp_path))
-    script = script.replace("rpc.py", f"{ROOT}/scripts/rpc.py -s {nvmf_tgt.socket_path}")
-    subprocess.run(["bash", "-euc", script], check=True)
+    calls = subprocess.check_output(["bash", "-euc", script.replace("rpc.py", "echo")])
+    subprocess.run([ROOT / "scripts/rpc.py", "-s", nvmf_tgt.socket_path], input=calls, check=True)
 
     host = Host(read_secret(tmp_path / "host"), read_secret(tmp_path / "ctrlr"))
     psk = tls.derive(read_secret(tmp_path / "psk"), nvme.HOST_NQN, NQN)

@@ -79,8 +79,7 @@ def test_a_host_that_reads_slowly_gets_what_the_disk_held(target):
         cids = reader.submit_all(nvme.read(256 * (i % 8), 256) for i in range(64))
         assert reader.has_input(30)
         reader.channel.update_keys()
-        late = reader.submit(nvme.read(4096, 1))
-        writer.check(nvme.write(0, bytes(131072)))
+        late = reader.submit(nvme.write_zeroes(0, 256))
         for i, cid in enumerate(cids):
             assert reader.wait(cid).data in (
                 blocks[i % 8],

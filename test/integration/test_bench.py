@@ -60,6 +60,11 @@ def test_vms_reports_each_figure(bench, build):
     )
 
 
+def test_vhost_nvme_reports_each_disk(bench, build):
+    output = bench("vhost-nvme", build / "bin", "-n1", "-t0.05")
+    assert re.findall(r"^(\w+) +nvme +\d+k blk +\d+k", output, re.M) == ["null", "malloc"]
+
+
 def test_tcpload_notices_a_disk_that_forgets(nvmf_tgt, build):
     nvmf_tgt.bdev_null_create(name="null", num_blocks=64, block_size=4096)
     port = nvmf_tgt.export_tcp(NQN, "null")

@@ -14,7 +14,7 @@ struct vfio_request {
 	struct vfio_request *next; /* free, or waiting for room in the completion queue */
 	struct iovec *iov;
 	uint32_t iov_count, iov_room;
-	uint16_t status; /* while it waits */
+	uint16_t status; /* until it is posted */
 	bool is_pending; /* the core has it, and may touch its data */
 	struct iovec small_iov[2];
 };

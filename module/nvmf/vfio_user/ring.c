@@ -3,6 +3,7 @@
 
 enum {
 	BATCH = 32,
+	BYTES_BEFORE_POSTING = 256 * PLX_KIB,
 	/* A request keeps a vector of up to this many elements for its next use. */
 	KEPT_IOV_ROOM = 64,
 	/* The event index is moved on this many times a lap: the host reads its line at each ring.
@@ -203,22 +204,44 @@ ALWAYS_INLINE uint16_t prepare(struct vfio_request *request, const struct plx_gu
 	return status ? plx_nvmf_request_fail(&request->nvmf, status) : PLX_NVME_SUCCESS;
 }
 
-ALWAYS_INLINE void execute(struct vfio_cq *cq, struct vfio_sq *sq, struct vfio_request *request)
+/* True if it has ended, with `status`. */
+ALWAYS_INLINE bool execute(struct vfio_request *request)
 {
-	uint16_t status =
-		plx_nvmf_request_execute(&request->nvmf, request->iov, request->iov_count);
-
-	if (status == PLX_NVMF_PENDING)
-		request->is_pending = true;
-	else
-		finish(cq, sq, request, status);
+	request->status = plx_nvmf_request_execute(&request->nvmf, request->iov, request->iov_count);
+	request->is_pending = request->status == PLX_NVMF_PENDING;
+	return !request->is_pending;
 }
 
 void vfio_request_execute(struct vfio_request *request)
 {
-	struct vfio_sq *sq = vfio_sq_of(request->nvmf.queue);
+	if (execute(request))
+		vfio_request_complete(&request->nvmf, request->status);
+}
 
-	execute(sq->cq, sq, request);
+/*
+ * Completions are posted together: the host is polling their lines, and a store that waits for one
+ * of those would hold up the next command's copy.
+ */
+ALWAYS_INLINE void execute_all(struct vfio_cq *cq, struct vfio_sq *sq, struct vfio_request **batch,
+			       unsigned count)
+{
+	unsigned ended_count = 0;
+	uint32_t bytes = 0;
+
+	for (unsigned i = 0; i < count; i++) {
+		struct vfio_request *request = batch[i];
+
+		if (i + 1 < count)
+			plx_nvmf_request_prefetch(&batch[i + 1]->nvmf);
+		bytes += request->nvmf.length;
+		if (execute(request))
+			batch[ended_count++] = request;
+		if (bytes < BYTES_BEFORE_POSTING && i + 1 < count)
+			continue;
+		for (unsigned j = 0; j < ended_count; j++)
+			finish(cq, sq, batch[j], batch[j]->status);
+		ended_count = bytes = 0;
+	}
 }
 
 /* Copies commands out of the ring, which the guest may change at any time. */
@@ -254,11 +277,7 @@ static bool serve(struct vfio_cq *cq, struct vfio_sq *sq, uint32_t tail)
 		else
 			finish(cq, sq, batch[i], status);
 	}
-	for (unsigned i = 0; i < ready_count; i++) {
-		if (i + 1 < ready_count)
-			plx_nvmf_request_prefetch(&batch[i + 1]->nvmf);
-		execute(cq, sq, batch[i]);
-	}
+	execute_all(cq, sq, batch, ready_count);
 	return count;
 }
 

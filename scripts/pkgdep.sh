@@ -25,7 +25,7 @@ usage() {
 
 build_packages=(build-essential pkg-config python3 libdpdk-dev libaio-dev liburing-dev uuid-dev
 	libibverbs-dev librdmacm-dev libjansson-dev libisal-dev libmicrohttpd-dev systemtap-sdt-dev librbd-dev libssl-dev)
-test_packages=(nvme-cli openssl prometheus libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
+test_packages=(nvme-cli openssl libcunit1-dev python3-venv fio iproute2 fdisk libseccomp2 qemu-system-common
 	qemu-utils e2fsprogs mount procps)
 guest_packages=(bpftrace keyutils qemu-system-x86 seabios busybox-static kmod mmdebstrap nvme-cli fio sg3-utils
 	e2fsprogs iproute2 ibverbs-providers)
@@ -37,11 +37,11 @@ test_packages+=("${deb_packages[@]}" lintian man-db mmdebstrap systemd)
 guest_packages+=(systemd-container)
 
 packages=("${build_packages[@]}")
-want_python='' want_guest='' want_fio=y
+want_python='' want_prometheus='' want_guest='' want_fio=y
 for option; do
 	case $option in
 	-h | --help) usage && exit ;;
-	--test | --all) packages+=("${test_packages[@]}") want_python=y ;;&
+	--test | --all) packages+=("${test_packages[@]}") want_python=y want_prometheus=y ;;&
 	--bench | --all) packages+=(rocksdb-tools) ;;&
 	--guest | --bench | --all) packages+=("${guest_packages[@]}") want_guest=y ;;&
 	--lint | --all) packages+=("${lint_packages[@]}") want_python=y ;;&
@@ -121,6 +121,21 @@ fetch_fio_headers() {
 	rm -rf "$work"
 }
 
+# Unpacked only: installing the package would start a service that listens on every address.
+fetch_prometheus() {
+	lock prometheus
+	[[ -x $cache/prometheus/promtool ]] && return
+	say "unpacking Debian's Prometheus into $cache/prometheus"
+	local work=$cache/prometheus.partial
+	local download=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" download prometheus)
+	rm -rf "$work" "$cache/prometheus"
+	mkdir -p "$work"
+	(cd "$work" && { "${download[@]}" || { update_lists && "${download[@]}"; }; })
+	dpkg-deb -x "$work"/prometheus_*.deb "$work/root"
+	mv "$work/root/usr/bin" "$cache/prometheus"
+	rm -rf "$work"
+}
+
 install_python_tools() {
 	lock venv
 	cmp -s test/requirements.txt "$venv/requirements.txt" && return
@@ -144,7 +159,8 @@ mkdir -p "$cache"
 install_packages
 
 # These wait mostly on the network, so they run side by side.
-steps=(${want_fio:+fetch_fio_headers} ${want_python:+install_python_tools})
+steps=(${want_fio:+fetch_fio_headers} ${want_python:+install_python_tools}
+	${want_prometheus:+fetch_prometheus})
 pids=()
 for step in "${steps[@]}"; do
 	"$step" &

@@ -103,6 +103,16 @@ static bool is_let_in(struct MHD_Connection *connection)
 	return result;
 }
 
+static void log_stranger(const struct client *client)
+{
+	char host[PLX_SOCK_HOST_BYTES] = "", port[PLX_SOCK_PORT_BYTES];
+	union plx_sock_address peer;
+
+	if (!plx_sock_get_addresses(&(struct plx_sock){ client->fd }, NULL, &peer))
+		plx_sock_address_format(&peer, host, port);
+	plx_log_limited(PLX_LOG_NOTICE, "Metrics: refused %s: wrong user or password", host);
+}
+
 static bool has_body(struct MHD_Connection *connection)
 {
 	const char *length = MHD_lookup_connection_value(connection, MHD_HEADER_KIND,
@@ -129,7 +139,7 @@ answer(void *arg, struct MHD_Connection *connection, const char *path, const cha
 	client->has_asked = true;
 	client->deadline_ticks = plx_ticks() + plx_ticks_from_us(REPLY_MS * UINT64_C(1000));
 	if (!is_let_in(connection)) {
-		plx_log_limited(PLX_LOG_NOTICE, "Metrics: refused a client without the password");
+		log_stranger(client);
 		return refuse(connection, MHD_HTTP_UNAUTHORIZED, "Wrong user or password.\n");
 	}
 	if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)

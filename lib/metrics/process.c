@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 PLX_GAUGE(build_info, "Always 1; the label gives Pollux's version.");
-PLX_GAUGE(start_time_seconds, "When this process started, since 1970. Counters began then.");
+PLX_GAUGE(start_time_seconds, "When this process started, since 1970.");
 PLX_GAUGE(ready, "1 once the daemon has left the start-up state.");
 PLX_GAUGE(huge_pages, "1 if data buffers are on huge pages.");
 PLX_GAUGE(open_files, "Descriptors that the process has open.");

@@ -25,11 +25,15 @@ LABELS = {"not_supported": "lacks", "unknown_method": "lacks", "skipped": "lacks
 
 BDEV_PARAMS = ("bdev_name", "dev_name")
 MAX_STACK_DEPTH = 64
+# SPDK finds logical volumes on their disks, so a saved file only uses their names.
+VOLUME_NAME = r"[0-9a-fA-F-]{36}|[^/]+/[^/]+"
 SUBSYSTEM_MAKER, TRANSPORT_MAKER = "nvmf_create_subsystem", "nvmf_create_transport"
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 TRANSPORTS = ("TCP", "RDMA", "VFIOUSER", "PCIE")
 # Names that a method chooses when it is given none.
 NUMBERED = {"bdev_malloc_create": "Malloc", "bdev_rbd_create": "Ceph"}
+
+Findings = Iterator[tuple[str, str]]  # each a label and a sentence
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,17 +77,18 @@ class Names:
             "vhost controller": set(),
         }
         self.drives: set[str] = set()
+        self.uuids: set[str] = set()
         self.bases: dict[str, str] = {}
         self.numbers: Counter[str] = Counter()
 
-    def make(self, kind: str, name: object) -> Iterator[str]:
+    def make(self, kind: str, name: object) -> Findings:
         if str(name) in self.made[kind]:
-            yield f"An earlier entry has already made the {kind} {name}."
+            yield "error", f"An earlier entry has already made the {kind} {name}."
         self.made[kind].add(str(name))
 
-    def use(self, kind: str, name: object) -> Iterator[str]:
+    def use(self, kind: str, name: object) -> Findings:
         if name is not None and str(name) not in self.made[kind]:
-            yield f"No earlier entry makes the {kind} {name}."
+            yield "error", f"No earlier entry makes the {kind} {name}."
 
     def may_be_bdev(self, name: str, seen: tuple[str, ...] = ()) -> bool:
         """Which namespaces and partitions there are shows only once the disk is opened."""
@@ -94,16 +99,20 @@ class Names:
         if part := re.fullmatch(r"(.*)([pn])\d+", name):
             is_partition = part[2] == "p" and self.may_be_bdev(part[1], (*seen, name))
             return is_partition or (part[2] == "n" and part[1] in self.drives)
-        return bool(re.fullmatch(r"[0-9a-fA-F-]{36}", name))
+        return name.lower() in self.uuids
 
-    def follow_bdevs(self, method: str, params: Json) -> Iterator[str]:
+    def follow_bdevs(self, method: str, params: Json) -> Findings:
         namespace = params.get("namespace")
         names = params | (namespace if isinstance(namespace, dict) else {})
         keys = [*BDEV_PARAMS, *(["name"] if method == "bdev_set_qos_limit" else [])]
         for name in (str(names[key]) for key in keys if key in names):
-            if not self.may_be_bdev(name):
+            if not self.may_be_bdev(name) and re.fullmatch(VOLUME_NAME, name):
+                yield "lacks", f"{name} seems to be a logical volume, which Pollux cannot open."
+            elif not self.may_be_bdev(name):
                 what = "what is under " if name in self.made["bdev"] else ""
-                yield f"No earlier entry makes {what}the bdev {name}."
+                yield "error", f"No earlier entry makes {what}the bdev {name}."
+        if method.startswith("bdev_") and "uuid" in params:
+            self.uuids.add(str(params["uuid"]).lower())
         # These may come before their bases, and wait for them.
         if "base_name" in params:
             self.bases[f"EE_{params['base_name']}"] = str(params["base_name"])
@@ -121,7 +130,7 @@ class Names:
         elif re.fullmatch(r"bdev_\w+_delete", method):
             self.made["bdev"].discard(str(params.get("name")))
 
-    def follow_exports(self, method: str, params: Json) -> Iterator[str]:
+    def follow_exports(self, method: str, params: Json) -> Findings:
         address = params.get("listen_address")
         if method == SUBSYSTEM_MAKER and "nqn" in params:
             yield from self.make("subsystem", params["nqn"])
@@ -141,15 +150,15 @@ class Names:
             self.made["vhost controller"].discard(str(params.get("ctrlr")))
 
 
-def findings_of(call: Json, names: Names) -> Iterator[tuple[str, str]]:
+def findings_of(call: Json, names: Names) -> Findings:
     method = call["method"]
     params = call["params"] if isinstance(call.get("params"), dict) else {}
     for finding in call["findings"]:
         yield LABELS.get(finding["reason"], "error"), finding["text"].removeprefix(f"{method}: ")
     if str(params.get("trtype", "TCP")).upper() not in TRANSPORTS and not call["findings"]:
         yield "lacks", f"Pollux has no {params['trtype']} transport."
-    for fault in (*names.follow_bdevs(method, params), *names.follow_exports(method, params)):
-        yield "error", fault
+    yield from names.follow_bdevs(method, params)
+    yield from names.follow_exports(method, params)
     path = params.get("filename")
     if isinstance(path, str) and not os.path.exists(path):
         yield "note", f"{path} does not exist on this machine."

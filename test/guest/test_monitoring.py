@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 
 from harness import ROOT, free_port, wait_for
-from harness.metrics import fetch
+from harness.metrics import PROMETHEUS, fetch
 from harness.tcp_target import DELAYED, NQN, RAM, TcpTarget, two_cores
 from harness.util import DIE_WITH_PARENT
 from harness.vhost_user import FrontEnd
@@ -26,7 +26,12 @@ def prometheus(tmp_path):
     config = (MONITORING / "prometheus.yml").read_text().replace(":9420", f":{port}")
     config = config.replace("15s", "500ms").replace("alerts.yml", str(MONITORING / "alerts.yml"))
     (tmp_path / "config.yml").write_text(config)
-    argv = [*DIE_WITH_PARENT, "prometheus", "--config.file=config.yml", "--log.level=warn"]
+    argv = [
+        *DIE_WITH_PARENT,
+        PROMETHEUS / "prometheus",
+        "--config.file=config.yml",
+        "--log.level=warn",
+    ]
     argv += ["--storage.tsdb.path=data", f"--web.listen-address={own}"]
 
     def query(expression):
@@ -96,6 +101,7 @@ def test_prometheus_counts_what_the_load_generator_did(prometheus, start_daemon,
             assert query(expression), f"the panel {panel['title']} is empty: {expression}"
 
 
+@pytest.mark.full
 def test_the_bpftrace_example_sees_requests(guest):
     result = guest.run(
         """
@@ -110,7 +116,6 @@ def test_the_bpftrace_example_sees_requests(guest):
               nvmf_subsystem_add_ns $NQN slow
               nvmf_subsystem_add_listener $NQN -t tcp -a 127.0.0.1 -s 4420" |
             scripts/rpc.py -s /tmp/socket -r 300
-        record probes bpftrace -l "usdt:$BUILD/bin/pollux_tgt:pollux:*"
         bpftrace -B line -p $daemon examples/monitoring/latency.bt >/tmp/trace 2>&1 &
         tracer=$!
         traced() {
@@ -128,11 +133,6 @@ def test_the_bpftrace_example_sees_requests(guest):
         "2048",
         env={"NQN": NQN},
     )
-    manual = (
-        (ROOT / "docs/diagnosis.md").read_text().partition("## Probes")[2].partition("\n## ")[0]
-    )
-    documented = set(re.findall(r"^\| `(\w+)` \|", manual, re.M))
-    assert set(re.findall(r":pollux:(\w+)", result["probes"])) == documented
     trace = result["trace"]
     assert int(re.search(r"^slow: .* qos 0 us, device (\d+) us", trace, re.M)[1]) >= 18000
     assert "@command_us:" in trace and "@bdev_us[slow]:" in trace

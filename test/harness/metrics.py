@@ -1,13 +1,16 @@
 """Reads Prometheus's text format strictly, and speaks HTTP rudely."""
 
+import os
 import re
 import socket
 import subprocess
 import time
 import urllib.request
+from pathlib import Path
 
 from harness.rpc import RpcClient
 
+PROMETHEUS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pollux/prometheus")
 LABEL = r'([a-z_]+)="((?:[^"\\\n]|\\["\\n])*)"'
 SAMPLE = re.compile(rf"(pollux_[a-z_]+)(?:\{{((?:{LABEL},?)+)\}})? (\d+(?:\.\d+)?)")
 
@@ -41,7 +44,7 @@ class Metrics:
         return sum(value for _, value in found)
 
     def lint(self) -> None:
-        argv = ["promtool", "check", "metrics"]
+        argv = [str(PROMETHEUS / "promtool"), "check", "metrics"]
         done = subprocess.run(argv, input=self.text, capture_output=True, text=True, check=False)
         assert (done.returncode, done.stdout + done.stderr) == (0, "")
 

@@ -8,6 +8,7 @@ from harness import ROOT
 from pollux_rpc.cli import main
 
 NQN = "nqn.2016-06.io.spdk:a"
+VOLUME = "5c51d15c-0000-4000-8000-000000000001"
 DISK = {"num_blocks": 8, "block_size": 512}
 
 
@@ -70,6 +71,7 @@ def test_one_run_lists_all_that_pollux_lacks(check):
                 ("nvmf_create_transport", {"trtype": "FC"}),
                 ("nvmf_create_subsystem", {"nqn": NQN}),
                 ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": {"bdev_name": "r"}}),
+                ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": {"bdev_name": VOLUME}}),
             ],
         )
     )
@@ -82,6 +84,7 @@ def test_one_run_lists_all_that_pollux_lacks(check):
         ("note", "bdev entry 3", "bdev_io_pool_size has no effect"),
         ("lacks", "iscsi entry 1", "iscsi_create_portal_group"),
         ("lacks", "nvmf entry 1", "FC"),
+        ("lacks", "nvmf entry 4", "logical volume"),
     )
 
 

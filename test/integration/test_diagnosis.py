@@ -16,7 +16,7 @@ import pytest
 
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
-from harness import wait_for
+from harness import ROOT, wait_for
 from harness.clients import RPC_PY, run_client
 from harness.initiator import Initiator
 from harness.metrics import metrics_of
@@ -152,6 +152,13 @@ def test_the_record_can_be_turned_off(target):
     assert slow(target.daemon) == []
 
 
+def test_the_program_has_the_probes_that_the_manual_lists(build):
+    notes = subprocess.check_output(["readelf", "-n", build / "bin/pollux_tgt"], text=True)
+    manual = (ROOT / "docs/diagnosis.md").read_text().split("## Probes")[1].split("\n## ")[0]
+    documented = set(re.findall(r"^\| `(\w+)` \|", manual, re.M))
+    assert documented and set(re.findall(r"Provider: pollux\s+Name: (\w+)", notes)) == documented
+
+
 # ---- status ----
 
 
@@ -161,24 +168,28 @@ def test_status_is_one_tree_from_drive_to_host(target):
     Initiator(daemon).attach(port, subnqn=nqn, hostnqn=HOST)
     daemon.bdev_split_create(base_bdev="Nvme0n1", split_count=2)
     daemon.vhost_create_blk_controller(ctrlr="part", dev_name="Nvme0n1p1")
+    daemon.vhost_create_nvme_controller(ctrlr="nvme", io_queues=1)
+    daemon.vhost_nvme_controller_add_ns(ctrlr="nvme", bdev_name="Nvme0n1p0")
     with FrontEnd(daemon.dir / "part") as vm:
         blk.Disk(vm.start_queue()).read(0, 512)
-        shown = re.sub(r"VM part\w+|/\S*/part", "...", output_of(daemon, "status"))
+        shown = re.sub(r"VM part\w+", "...", output_of(daemon, "status"))
         filtered = output_of(daemon, "status", "vhost-scsi")
-    daemon.vhost_delete_controller(ctrlr="part")
+    for name in ("part", "nvme"):
+        daemon.vhost_delete_controller(ctrlr=name)
     Initiator(daemon).detach()
     assert (
         f"drive Nvme0 (TCP 127.0.0.1:{port} enabled)\n"
         "└─ bdev Nvme0n1 (NVMe disk, 1MiB, 512-byte blocks)\n"
         "   ├─ bdev Nvme0n1p0 (Split Disk, 512KiB, 512-byte blocks)\n"
+        "   │  └─ vhost-nvme nvme namespace 1 (nvme)\n"
         "   └─ bdev Nvme0n1p1 (Split Disk, 512KiB, 512-byte blocks)\n"
-        "      └─ vhost-blk part (...)\n"
+        "      └─ vhost-blk part (part)\n"
         "         └─ ... (1 queue)\n"
     ) in shown
     assert (
-        f"└─ bdev {SHOWN} (Null disk, 1MiB, 512-byte blocks)\n"
-        f"   └─ subsystem {nqn} namespace 1 (TCP 127.0.0.1:{port})\n"
-        f"      └─ host nqn.2016-06.org.example:{SHOWN} (from TCP 127.0.0.1, controller 1, "
+        f"├─ bdev {SHOWN} (Null disk, 1MiB, 512-byte blocks)\n"
+        f"│  └─ subsystem {nqn} namespace 1 (TCP 127.0.0.1:{port})\n"
+        f"│     └─ host nqn.2016-06.org.example:{SHOWN} (from TCP 127.0.0.1, controller 1, "
     ) in shown
     assert [line.split()[1:3] for line in filtered.splitlines()[2:]] == [
         ["bdev", "null"],

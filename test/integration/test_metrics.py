@@ -14,7 +14,7 @@ from harness import ROOT, free_port, wait_for
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
 from harness.initiator import RECONNECTS, Initiator
-from harness.metrics import Metrics, connect, exchange, metrics_of, scrape, trickle
+from harness.metrics import PROMETHEUS, Metrics, connect, exchange, metrics_of, scrape, trickle
 from harness.nvme_tcp import Controller
 from harness.tcp_target import DELAYED, NQN, RAM, TcpTarget, two_cores
 from harness.vhost_user import FrontEnd
@@ -227,7 +227,9 @@ def test_the_manual_lists_every_family_and_the_examples_use_only_those(target, p
 
 
 def test_the_alert_rules_fire_when_they_should():
-    subprocess.run(["promtool", "test", "rules", ROOT / "test/data/alerts_test.yml"], check=True)
+    subprocess.run(
+        [PROMETHEUS / "promtool", "test", "rules", ROOT / "test/data/alerts_test.yml"], check=True
+    )
 
 
 def test_the_dashboards_panels_do_not_overlap():
@@ -311,10 +313,13 @@ def test_no_scrape_fails_during_a_takeover(start_daemon, size):
     port, done = free_port(), threading.Event()
     daemon = start_daemon("nvmf_tgt", "--metrics", f"127.0.0.1:{port}")
     daemon.metrics_set_slow_threshold(threshold_us=123)
+    with TcpTarget(daemon).connect() as controller:
+        controller.io_queue().check(nvme.read(0, 1))
 
     def scrape_until_done():
         while not done.is_set():
-            assert scrape(port)("ready") == 1
+            metrics = scrape(port)
+            assert metrics("host_bytes_total") == metrics("bdev_bytes_total") == 512
 
     with ThreadPoolExecutor() as pool:
         scrapes = pool.submit(scrape_until_done)

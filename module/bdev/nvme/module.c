@@ -89,8 +89,12 @@ static void fini(void)
 		plx_list_for_each(struct controller, controller, &group->controllers, link)
 			controller_ask_delete(controller);
 	}
-	if (plx_task_wait_until(has_no_controllers, NULL, PLX_DRAIN_TIMEOUT_MS))
-		plx_log_warning("Some NVMe controllers did not shut down in time");
+	plx_task_wait_until(has_no_controllers, NULL, PLX_DRAIN_TIMEOUT_MS);
+	plx_list_for_each(struct group, group, &nvme_groups, link) {
+		if (!plx_list_is_empty(&group->controllers))
+			plx_log_warning("NVMe controller %s did not shut down in time",
+					group->name);
+	}
 }
 
 PLX_BDEV_MODULE(nvme, .save = save, .fini = fini);

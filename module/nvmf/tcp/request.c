@@ -292,7 +292,11 @@ void tcp_accept_data(struct tcp_queue *tcp, bool is_intact)
 	struct tcp_request *request = tcp->receiving;
 
 	if (plx_unlikely(!is_intact && !request->status)) {
-		plx_log_limited(PLX_LOG_WARNING, "refused a command with a wrong data digest");
+		char host[PLX_SOCK_HOST_BYTES], port[PLX_SOCK_PORT_BYTES];
+
+		plx_sock_address_format(&tcp->peer, host, port);
+		plx_log_limited(PLX_LOG_WARNING,
+				"refused a command from %s port %s: wrong data digest", host, port);
 		request->status =
 			plx_nvmf_request_fail(&request->nvmf, PLX_NVME_TRANSIENT_TRANSPORT_ERROR);
 	}

@@ -32,9 +32,11 @@ static uint64_t threshold_us = DEFAULT_THRESHOLD_US;
 
 /* ---- On a reactor ---- */
 
-static void copy_name(char to[NAME_BYTES], const char *name)
+static void copy_name(char *to, const char *name)
 {
-	*(char *)mempcpy(to, name ?: "", strnlen(name ?: "", NAME_BYTES - 1)) = '\0';
+	if (name)
+		to = mempcpy(to, name, plx_min(strlen(name), NAME_BYTES - 1));
+	*to = '\0';
 }
 
 void plx_slow_record(const struct plx_outcome *outcome, const struct plx_slow_details *details)

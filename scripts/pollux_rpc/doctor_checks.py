@@ -178,7 +178,7 @@ class Checks:
 
     def rdma(self) -> Findings:
         if not self.adapters:
-            fix = "For RDMA, load the adapter's driver, or: sudo rdma link add rxe0 type rxe netdev DEV"
+            fix = "Load an adapter's driver, or: sudo rdma link add rxe0 type rxe netdev DEV"
             yield Finding(PROBLEM if self.uses_rdma else NOTE, "There is no device.", fix)
             return
         level = PROBLEM if self.uses_rdma else WARNING

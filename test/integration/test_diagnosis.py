@@ -14,9 +14,9 @@ import time
 
 import pytest
 
+from harness import ROOT, wait_for
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
-from harness import ROOT, wait_for
 from harness.clients import RPC_PY, run_client
 from harness.initiator import Initiator
 from harness.metrics import metrics_of

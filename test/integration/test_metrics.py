@@ -62,7 +62,12 @@ def test_a_hosts_counters_are_exact_and_outlast_its_connections(target, port):
             assert (live("host_controllers", host=host), live("host_queues", host=host)) == (1, 2)
         metrics = settled(port, host)
     counts = metrics.series("host_requests_total", host=host, subsystem=NQN)
-    assert {labels["op"]: n for labels, n in counts} == dict(read=32, write=4, flush=4, other=4)
+    assert {labels["op"]: n for labels, n in counts} == {
+        "read": 32,
+        "write": 4,
+        "flush": 4,
+        "other": 4,
+    }
     assert metrics("host_bytes_total", host=host, op="read") == 20 * 4096 + 12 * 512
     assert metrics("host_bytes_total", host=host, op="write") == 4 * 65536
     assert metrics("host_errors_total", host=host) == 4

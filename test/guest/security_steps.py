@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import uuid
 from pathlib import Path
 
 from initiator_steps import NVMET, SUBSYSTEM, configure, link, passed
@@ -62,7 +63,7 @@ def authenticate_over_rdma(daemon: Daemon) -> None:
 
     options = f"transport=rdma,traddr=10.0.2.15,trsvcid={RDMA_PORT},nqn={NQN},hostnqn={HOST_NQN}"
     options += f",dhchap_secret={KEY.text()},dhchap_ctrl_secret={CTRLR_KEY.text()},nr_io_queues=1"
-    Path("/dev/nvme-fabrics").write_text(options)
+    Path("/dev/nvme-fabrics").write_text(f"{options},hostid={uuid.uuid4()}")
     wait_for(Path("/dev/nvme0n1").exists)
     assert any(Path("/dev/nvme0n1").read_bytes()), "what our initiator wrote"
     states = [queue["auth"]["state"] for queue in daemon.nvmf_subsystem_get_qpairs(nqn=NQN)]

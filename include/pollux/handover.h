@@ -42,9 +42,11 @@ struct plx_handover_round {
 
 	/* Stops taking work, in a way that `resume` can undo. It does not wait. */
 	void (*quiesce)(void);
-	/* Asked until it gives 0. Otherwise the hint says what is awaited, in case it never ends. */
+	/* Asked until it gives 0. Otherwise the hint says what is awaited, in case it never ends.
+	 */
 	int (*check_quiet)(struct plx_error *error);
-	/* `record` is the part's own. Failing in the plan refuses the takeover before anything stops. */
+	/* `record` is the part's own. Failing in the plan refuses the takeover before anything
+	 * stops. */
 	int (*export_to)(struct plx_record *record, struct plx_error *error);
 
 	/* ---- In the new one. It may yield. ---- */
@@ -64,11 +66,12 @@ struct plx_handover_part {
 	struct plx_handover_round plan, sessions, state;
 
 	/*
-	 * Serves: in the new daemon after the commit, or in the old one after a failure in any round,
-	 * so perhaps with nothing quiesced. It cannot fail, and must not yield.
+	 * Serves: in the new daemon after the commit, or in the old one after a failure in any
+	 * round, so perhaps with nothing quiesced. It cannot fail, and must not yield.
 	 */
 	void (*resume)(void);
-	/* In the old daemon once the new one serves: lets go of what only one can hold. May yield. */
+	/* In the old daemon once the new one serves: lets go of what only one can hold. May yield.
+	 */
 	void (*leave)(void);
 	/* In the new daemon once the old one has left or died: takes those things. May yield. */
 	void (*finish)(void);
@@ -101,7 +104,7 @@ bool plx_handover_is_incoming(void);
 /* A part's record in the plan. NULL unless this daemon is taking over, and has the plan. */
 struct plx_record *plx_handover_inherited(const char *part);
 /* The version in which the old daemon writes that part; 0 if it has no such part. */
-unsigned plx_handover_version(const char *part);
+unsigned plx_handover_version(const char *name);
 
 /* ---- In either ---- */
 

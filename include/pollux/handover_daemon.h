@@ -24,8 +24,8 @@ bool plx_handover_give(int fd);
 bool plx_handover_is_outgoing(void);
 
 /*
- * The new daemon: first `begin`, before anything starts; it does not yield. Then `take`, which calls
- * `build` when it has the plan. After a failure, exit without touching what was inherited.
+ * The new daemon: first `begin`, before anything starts; it does not yield. Then `take`, which
+ * calls `build` when it has the plan. After a failure, exit without touching what was inherited.
  */
 void plx_handover_begin(void);
 int plx_handover_take(const char *socket_path, const struct plx_handover_limits *limits,

@@ -97,7 +97,7 @@ struct plx_record_image {
 
 /* Frees its two blocks, and closes its descriptors. */
 void plx_record_image_free(const struct plx_record_image *image);
-/* The image lasts as long as the tree. */
+/* The image lasts as long as the tree, which takes no more. A second call gives the same one. */
 int plx_record_encode(struct plx_record *root, struct plx_record_image *image,
 		      struct plx_error *error);
 /* Takes what the image holds, even if it fails with NULL. */

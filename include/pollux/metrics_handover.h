@@ -5,4 +5,4 @@
 #include <pollux/metrics_meter.h>
 
 void plx_latencies_carry(struct plx_latencies *latencies, struct plx_record *record);
-void plx_meter_carry(struct plx_meter *meter, struct plx_record *record);
+void plx_meter_carry(struct plx_meter *meter, struct plx_record *all);

@@ -16,11 +16,12 @@ struct plx_nvmf_handover_ops {
 	/*
 	 * Optional; in the plan. `listen` finds the record by plx_nvmf_port_inherited(), and must
 	 * accept nothing before the commit. Without it, the old daemon calls `unlisten` after the
-	 * commit, and only then does the new one call `listen`; the old one should still add no queue
-	 * meanwhile, or it will be closed.
+	 * commit, and only then does the new one call `listen`; the old one should still add no
+	 * queue meanwhile, or it will be closed.
 	 */
 	void (*export_port)(struct plx_nvmf_port *port, struct plx_record *record);
-	/* Optional. A few words, such as "TLS", if this queue cannot be exported; otherwise NULL. */
+	/* Optional. A few words, such as "TLS", if this queue cannot be exported; otherwise NULL.
+	 */
 	const char *(*obstacle)(struct plx_nvmf_queue *queue);
 	/* A zeroed queue, or the one that the transport's own part has built; NULL for no memory.
 	 * It may choose the `reactor`. */
@@ -38,7 +39,8 @@ struct plx_nvmf_handover_ops {
 	/*
 	 * Without these two and `create_queue`, every host reconnects. The queue is paused, and has
 	 * no pending request but those of plx_nvmf_queue_visit_parked(). Exporting changes nothing.
-	 * Importing takes the place of `start`, and leaves it paused, with the core's part restored.
+	 * Importing takes the place of `start`, and leaves it paused, with the core's part
+	 * restored.
 	 */
 	void (*export_queue)(struct plx_nvmf_queue *queue, struct plx_record *record);
 	void (*import_queue)(struct plx_nvmf_queue *queue, struct plx_record *record);

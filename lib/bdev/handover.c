@@ -31,8 +31,9 @@ static int check_settled(struct plx_error *error)
 {
 	plx_list_for_each(struct bdev_core, core, &bdev_devices, link) {
 		if (core->is_draining || core->is_being_examined)
-			return plx_fail(error, -EBUSY, "busy", NULL, "The bdev '%s' is still being %s.",
-					core->name, core->is_draining ? "removed" : "examined");
+			return plx_fail(error, -EBUSY, "busy", NULL,
+					"The bdev '%s' is still being %s.", core->name,
+					core->is_draining ? "removed" : "examined");
 	}
 	return 0;
 }
@@ -53,10 +54,11 @@ static int export_plan(struct plx_record *all, struct plx_error *error)
 		struct plx_bdev *bdev = core->bdev;
 
 		if (!bdev->ops->hand_over)
-			return plx_fail(error, -ENOTSUP, "not_supported", NULL,
-					"The bdev '%s' (%s) cannot be handed over. Delete it first, "
-					"or restart instead.",
-					core->name, bdev->info.product_name);
+			return plx_fail(
+				error, -ENOTSUP, "not_supported", NULL,
+				"The bdev '%s' (%s) cannot be handed over. Delete it first, "
+				"or restart instead.",
+				core->name, bdev->info.product_name);
 		plx_record_carry_bytes(record, "uuid", &bdev->info.uuid, sizeof(bdev->info.uuid));
 		plx_record_put(record, "num_blocks", bdev->info.num_blocks);
 		plx_record_put(record, "block_size", bdev->info.block_size);
@@ -158,8 +160,9 @@ static int check_drained(struct plx_error *error)
 
 static void carry_stats(struct bdev_stats *stats, struct plx_record *all)
 {
-	static const char *const types[] = { "read",	     "write",	"flush",	    "unmap",
-					     "write_zeroes", "compare", "compare_and_write" };
+	static const char *const types[] = {
+		"read", "write", "flush", "unmap", "write_zeroes", "compare", "compare_and_write"
+	};
 	_Static_assert(PLX_COUNT_OF(types) == PLX_IO_TYPE_COUNT, "each type of I/O has a key");
 
 	for (size_t type = 0; type < PLX_IO_TYPE_COUNT; type++) {
@@ -242,7 +245,8 @@ static int export_state(struct plx_record *all, struct plx_error *error)
 static int import_state(struct plx_record *all, struct plx_error *error)
 {
 	plx_record_for_each(record, all, "device") {
-		struct bdev_core *core = bdev_lookup_live(plx_record_get_text(record, "name"), error);
+		struct bdev_core *core =
+			bdev_lookup_live(plx_record_get_text(record, "name"), error);
 
 		if (!core)
 			return error->code;

@@ -121,7 +121,8 @@ static int receive_piece(struct channel *channel, void *data, size_t bytes, int 
 	unsigned count = 0;
 	ssize_t got;
 
-	while ((got = plx_unix_receive(channel->fd, data, bytes, fds, &count, fd_count)) == -EAGAIN) {
+	while ((got = plx_unix_receive(channel->fd, data, bytes, fds, &count, fd_count)) ==
+	       -EAGAIN) {
 		if (channel_await_input(channel, error))
 			return error->code;
 	}
@@ -132,8 +133,9 @@ static int receive_piece(struct channel *channel, void *data, size_t bytes, int 
 	if (got <= 0 && got != -EMFILE)
 		return fail_gone(channel, error);
 	if (got == -EMFILE)
-		return plx_fail(error, -EMFILE, "too_many_files", NULL,
-				"There is no room for the handover's descriptors. Raise ulimit -n.");
+		return plx_fail(
+			error, -EMFILE, "too_many_files", NULL,
+			"There is no room for the handover's descriptors. Raise ulimit -n.");
 	return plx_fail(error, -EPROTO, "bad_handover", NULL,
 			"%s does not speak Pollux's handover.", channel->peer);
 }

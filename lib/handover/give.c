@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -21,6 +22,7 @@ struct giving {
 	int verdict_fd;
 	_Atomic uint32_t *verdict;
 	uint64_t paused_at;
+	struct plx_record *message; /* the last that was sent */
 };
 
 static bool is_outgoing;
@@ -103,7 +105,8 @@ static int send_round(struct giving *giving, enum handover_round round, struct p
 	handover_quiesce(round);
 	if (await_quiet(giving, round, error))
 		return error->code;
-	struct plx_record *message = plx_record_create();
+	plx_record_free(giving->message);
+	struct plx_record *message = giving->message = plx_record_create();
 	if (!message)
 		return plx_fail_no_memory(error);
 	if (round == ROUND_PLAN) {
@@ -111,10 +114,8 @@ static int send_round(struct giving *giving, enum handover_round round, struct p
 		plx_record_put_fd(message, "verdict", giving->verdict_fd);
 		handover_export_versions(message);
 	}
-	int result = handover_export(round, message, error)
-			     ?: channel_send(&giving->channel, MESSAGE_PLAN + round, message, error);
-	plx_record_free(message);
-	return result;
+	return handover_export(round, message, error)
+		       ?: channel_send(&giving->channel, MESSAGE_PLAN + round, message, error);
 }
 
 static int await_answer(struct giving *giving, enum message_type type, struct plx_error *error)
@@ -150,6 +151,25 @@ static bool decide(struct giving *giving, struct plx_error *error)
 	return verdict_decide(giving->verdict, VERDICT_ABANDONED) == VERDICT_COMMITTED;
 }
 
+/*
+ * Leaving yields, and a disk that goes meanwhile would be announced to hosts. So every connection
+ * that went in the pause is first replaced with a descriptor that leads nowhere.
+ */
+static void cut_connections(struct plx_record *state)
+{
+	int nowhere = open("/", O_PATH | O_CLOEXEC);
+	struct plx_record_image image;
+	struct plx_error error;
+
+	if (nowhere < 0)
+		return;
+	if (!plx_record_encode(state, &image, &error)) {
+		for (unsigned i = 0; i < image.fd_count; i++)
+			dup3(nowhere, image.fds[i], O_CLOEXEC);
+	}
+	close(nowhere);
+}
+
 bool plx_handover_give(int fd)
 {
 	struct giving giving = { .channel = { fd, "The new daemon" }, .verdict_fd = -1 };
@@ -160,6 +180,7 @@ bool plx_handover_give(int fd)
 		plx_log_notice("Takeover: process %d serves, after a pause of %.1f ms",
 			       giving.peer.pid,
 			       (double)plx_ticks_to_ns(plx_ticks() - giving.paused_at) / 1e6);
+		cut_connections(giving.message);
 		handover_leave();
 	} else {
 		if (giving.has_begun) {
@@ -171,6 +192,7 @@ bool plx_handover_give(int fd)
 		plx_log_limited(PLX_LOG_WARNING, "Takeover failed, and this daemon carries on. %s",
 				error.hint);
 	}
+	plx_record_free(giving.message);
 	verdict_unmap(giving.verdict);
 	if (giving.verdict_fd >= 0)
 		close(giving.verdict_fd);

@@ -63,7 +63,8 @@ int plx_record_encode(struct plx_record *root, struct plx_record_image *image,
 	struct plx_record_image *own = &root->tree->image;
 	int result = plx_record_check(root, false, error);
 
-	if (result)
+	*image = *own;
+	if (result || own->data)
 		return result;
 	own->data = malloc(own->bytes + 1);
 	own->fds = calloc(own->fd_count + 1, sizeof(int));
@@ -140,7 +141,8 @@ static bool read_record(struct input *input, struct plx_record *record, unsigned
 			return true;
 		}
 		uint8_t *key_end = memchr(key, 0, plx_min(left(input), RECORD_MAX_KEY_BYTES));
-		struct plx_record *entry = key_end ? record_append(record, (char *)key, kind) : NULL;
+		struct plx_record *entry =
+			key_end ? record_append(record, (char *)key, kind) : NULL;
 		if (!entry)
 			return false;
 		input->at = key_end + 1;

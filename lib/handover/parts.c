@@ -12,7 +12,7 @@ struct handover_status handover_status;
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared */
 #define for_each_part(part) plx_list_for_each(struct plx_handover_part, part, &parts, link)
-#define for_each_part_in_reverse(part)                                                         \
+#define for_each_part_in_reverse(part)                                   \
 	for (struct plx_handover_part *part = part_before(&parts); part; \
 	     part = part_before(&part->link))
 /* NOLINTEND(bugprone-macro-parentheses) */
@@ -53,9 +53,10 @@ void handover_quiesce(enum handover_round round)
 
 int handover_check_quiet(enum handover_round round, struct plx_error *error)
 {
-	/* A disk explains a wait better than the front end above it, so the first layer is first. */
+	/* A disk explains a wait better than the front end above it, so the first layer is first.
+	 */
 	for_each_part(part) {
-		int (*check)(struct plx_error *error) = round_of(part, round)->check_quiet;
+		int (*check)(struct plx_error * error) = round_of(part, round)->check_quiet;
 		int result = check ? check(error) : 0;
 
 		if (result)
@@ -83,8 +84,8 @@ int handover_export(enum handover_round round, struct plx_record *message, struc
 	handover_status.outgoing_plan = round == ROUND_PLAN ? message : NULL;
 	for_each_part(part) {
 		if (!result && round_of(part, round)->export_to)
-			result = round_of(part, round)->export_to(
-				plx_record_nest(records, part->name), error);
+			result = round_of(part, round)
+					 ->export_to(plx_record_nest(records, part->name), error);
 	}
 	handover_status.outgoing_plan = NULL;
 	return result;
@@ -136,8 +137,8 @@ int handover_import(enum handover_round round, struct plx_record *message, struc
 
 	for_each_part(part) {
 		if (!result && round_of(part, round)->import_from)
-			result = round_of(part, round)->import_from(
-				plx_record_nest(records, part->name), error);
+			result = round_of(part, round)
+					 ->import_from(plx_record_nest(records, part->name), error);
 		/* A bad value is the cause of whatever followed from it. */
 		result = plx_record_check(message, false, error) ?: result;
 	}

@@ -114,7 +114,8 @@ static int run_round(struct taking *taking, enum handover_round round,
 	};
 
 	reach(steps[round][0]);
-	if (channel_receive(&taking->channel, MESSAGE_PLAN + round, &taking->messages[round], error))
+	if (channel_receive(&taking->channel, MESSAGE_PLAN + round, &taking->messages[round],
+			    error))
 		return error->code;
 	reach(steps[round][1]);
 	if (round == ROUND_PLAN && (open_plan(taking, error) || build(error)))
@@ -123,7 +124,8 @@ static int run_round(struct taking *taking, enum handover_round round,
 		return error->code;
 	reach(steps[round][2]);
 	if (plx_control_is_stopping())
-		return plx_fail(error, -ESHUTDOWN, "stopping", NULL, "The daemon was told to stop.");
+		return plx_fail(error, -ESHUTDOWN, "stopping", NULL,
+				"The daemon was told to stop.");
 	return round == ROUND_STATE ? 0 : send_ready(&taking->channel, error);
 }
 

@@ -1,4 +1,5 @@
-/* What is known of a controller, so that another daemon can offer its disks before it reaches it. */
+/* What is known of a controller, so that another daemon can offer its disks before it reaches it.
+ */
 #include "core.h"
 
 #include <errno.h>
@@ -68,7 +69,8 @@ int nvme_ctrlr_inherit(struct plx_nvme_ctrlr *ctrlr, struct plx_record *record,
 	size_t count = 0;
 
 	/* It is opened only after the commit, when a refusal would be too late. */
-	if (ctrlr->info.trid.trtype == PLX_NVME_PCIE && plx_pci_check(ctrlr->info.trid.traddr, error))
+	if (ctrlr->info.trid.trtype == PLX_NVME_PCIE &&
+	    plx_pci_check(ctrlr->info.trid.traddr, error))
 		return error->code;
 	plx_record_for_each(entry, record, "namespace")
 		count++;

@@ -5,14 +5,15 @@
 
 #include <pollux/nvmf_handover.h>
 
-static inline const struct plx_nvmf_handover_ops *nvmf_handover_ops(const struct plx_nvmf_port *port)
+static inline const struct plx_nvmf_handover_ops *
+nvmf_handover_ops(const struct plx_nvmf_port *port)
 {
 	return port->transport->ops->handover;
 }
 
 /* ---- handover_port.c ---- */
 
-int nvmf_ports_export(struct plx_record *record, struct plx_error *error);
+int nvmf_ports_export(struct plx_record *all, struct plx_error *error);
 /* Gives a new port the old daemon's ID for it. True if it may listen only once that has left. */
 bool nvmf_port_inherit(struct nvmf_port *port);
 /* Close, and open again, the ports that cannot pass as descriptors. Both yield. */

@@ -1,4 +1,5 @@
-/* Ports in a takeover: they pass as descriptors, or are closed by one daemon and opened by the next. */
+/* Ports in a takeover: they pass as descriptors, or are closed by one daemon and opened by the
+ * next. */
 #include "handover.h"
 
 int nvmf_ports_export(struct plx_record *all, struct plx_error *error)

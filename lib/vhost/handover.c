@@ -134,7 +134,8 @@ static void export_session(struct vhost_session *session, struct plx_record *rec
 	plx_guest_window_export(session->log_window, plx_record_nest(record, "log"));
 	plx_guest_window_export(session->inflight.window, plx_record_nest(record, "inflight"));
 	for (unsigned i = 0; i < session->ring_count; i++) {
-		struct plx_record *entry = session->rings[i] ? plx_record_add(record, "ring") : NULL;
+		struct plx_record *entry =
+			session->rings[i] ? plx_record_add(record, "ring") : NULL;
 
 		if (!entry)
 			continue;
@@ -169,8 +170,9 @@ static int import_memory(struct vhost_session *session, struct plx_record *recor
 				    &inflight->window, error))
 		return error->code;
 	if (session->log_window)
-		session->log = (struct plx_guest_log){ plx_guest_window_base(session->log_window),
-						       plx_guest_window_bytes(session->log_window) };
+		session->log =
+			(struct plx_guest_log){ plx_guest_window_base(session->log_window),
+						plx_guest_window_bytes(session->log_window) };
 	if (inflight->window &&
 	    plx_guest_window_bytes(inflight->window) <
 		    inflight->queue_count * vhost_inflight_ring_bytes(inflight->queue_size))

@@ -148,7 +148,9 @@ def test_a_pcie_drive_is_attached_again_while_its_io_waits(guest):
     result = guest.run(
         CONNECT + DRIVE,
         *("--iommu", "-m", "1536", "-c", "2"),
-        qemu=[f"-drive file={image},if=none,id=d,format=raw -device nvme,drive=d,serial=1,addr=10.0"],
+        qemu=[
+            f"-drive file={image},if=none,id=d,format=raw -device nvme,drive=d,serial=1,addr=10.0"
+        ],
         env={"NQN": NQN, "HOST_ID": HOST_ID},
     )
     assert set(re.findall(r"err= *(\d+)", result["fio"])) == {"0"}

@@ -113,3 +113,14 @@ def test_tables_that_lie(nvmf_tgt, disk):
         create_on_file(nvmf_tgt, "aio", disk, block_size=512)
         assert names(nvmf_tgt) == expected, offset
         nvmf_tgt.bdev_aio_delete(name="f")
+
+
+def test_a_takeover_keeps_the_partitions_whatever_the_disks_now_hold(nvmf_tgt, disk, tmp_path):
+    blank = sparse_file(tmp_path / "blank")
+    create_on_file(nvmf_tgt, "aio", disk, block_size=512)
+    nvmf_tgt.bdev_aio_create(name="blank", filename=str(blank), block_size=512)
+    before, image = nvmf_tgt.bdev_get_bdevs(), disk.read_bytes()
+    blank.write_bytes(image)
+    disk.write_bytes(bytes(len(image)))
+    nvmf_tgt.take_over()
+    assert nvmf_tgt.bdev_get_bdevs() == before

@@ -71,3 +71,10 @@ def test_tcpload_notices_a_disk_that_forgets(nvmf_tgt, build):
     argv = [build / "test/bench/tcpload", "-V", "-p", str(port), "-n", NQN]
     done = subprocess.run(argv, capture_output=True, text=True, check=False)
     assert done.returncode and "wrong data in block" in done.stderr
+
+
+def test_takeover_reports_the_longest_wait(bench, build, size):
+    small = ["-v2", "-c2", "-b16", "-n1"]
+    lines = bench("takeover", build / "bin", "-w", size("^vms$", "."), *small).splitlines()
+    assert len(lines) == size(1, 6)
+    assert all(re.match(r"\S+ +longest [\d.]+ ms .* pause [\d.]+ ms", line) for line in lines)

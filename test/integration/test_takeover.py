@@ -68,7 +68,9 @@ def test_io_goes_on_if_the_new_daemon_is_killed_at_any_step(clients):
         for step in TAKEOVER_STEPS:
             daemon.kill_successor_at(step)
             clients.check(load)
-    assert daemon.log.count("this daemon carries on. The new daemon has gone.") >= len(TAKEOVER_STEPS)
+    assert daemon.log.count("this daemon carries on. The new daemon has gone.") >= len(
+        TAKEOVER_STEPS
+    )
 
 
 @pytest.mark.parametrize(
@@ -144,8 +146,13 @@ def test_disks_keep_their_data_identity_limits_and_counters(nvmf_tgt):
 
         def view():
             config = [daemon.framework_get_config(name=name) for name in ("bdev", "nvmf")]
-            counters = daemon.bdev_get_iostat()["bdevs"], daemon.bdev_get_histogram(name="file")
-            return daemon.bdev_get_bdevs(), config, counters
+            # Times that are not in ticks depend on each daemon's estimate of the clock's rate.
+            counters = [
+                {key: value for key, value in disk.items() if not key.endswith("io_time")}
+                for disk in daemon.bdev_get_iostat()["bdevs"]
+            ]
+            histogram = daemon.bdev_get_histogram(name="file")["histogram"]
+            return daemon.bdev_get_bdevs(), config, counters, histogram
 
         before = view()
         daemon.take_over()
@@ -201,7 +208,7 @@ def test_the_new_daemon_may_have_other_cores_and_inherits_the_locks(build):
         assert masks == [1 << b | 1 << c, 1 << b | 1 << c, 1 << b]
         assert [is_locked(core) for core in (a, b, c)] == [False, True, True]
         assert (daemon.dir / "pid").read_text() == f"{daemon.pid}\n"
-        rival = subprocess.run(common, capture_output=True, text=True, env=daemon.env)
+        rival = subprocess.run(common, capture_output=True, text=True, env=daemon.env, check=False)
         assert "Another daemon is using" in rival.stderr
         daemon.stop()
         assert sorted(path.name for path in daemon.dir.iterdir()) == ["log", "pid"]

@@ -117,7 +117,8 @@ class Predecessor:
             if where.endswith(ending):
                 return make()
         assert where.endswith(("/session/socket", "/session/backend", "/client/socket")), where
-        return [self.stack.enter_context(end) for end in socket.socketpair()][0].fileno()
+        theirs, _ours = map(self.stack.enter_context, socket.socketpair())
+        return theirs.fileno()
 
     def hand_over(self, version=None):
         """Returns the new daemon's last message."""

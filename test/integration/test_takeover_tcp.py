@@ -11,7 +11,7 @@ from harness import nvme_command as nvme
 from harness import wait_for
 from harness.nvme_pdu import TRANSFER, Type, icreq
 from harness.nvme_tcp import CC, Controller, Queue
-from harness.tcp_target import DELAYED, NQN, RAM, TcpTarget, check_round_trip, noise, two_cores
+from harness.tcp_target import DELAYED, NQN, RAM, TcpTarget, check_round_trip, noise
 
 ASYNC_EVENTS, WRITE_CACHE, NAMESPACE_NOTICES = 0x0B, 0x06, 1 << 8
 CHANGED_NAMESPACES_LOG, HEALTH_LOG, ERROR_LOG = 4, 2, 1

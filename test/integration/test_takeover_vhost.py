@@ -38,7 +38,10 @@ def daemon(shared_daemon):
 
 
 def test_rings_go_on_where_they_were_and_requests_in_flight_end_once(daemon):
-    with FrontEnd(daemon.dir / "slow") as split, FrontEnd(daemon.dir / "slow", True, True) as packed:
+    with (
+        FrontEnd(daemon.dir / "slow") as split,
+        FrontEnd(daemon.dir / "slow", True, True) as packed,
+    ):
         disks, reads = [], []
         for sector, vm in enumerate((split, packed)):
             vm.track_inflight(2, 16)

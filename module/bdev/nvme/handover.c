@@ -68,12 +68,13 @@ static int export_plan(struct plx_record *all, struct plx_error *error)
 		plx_record_put(record, "hold_until_ticks",
 			       is_down ? controller->hold_until_ticks : TICKS_NEVER);
 		if (!controller->wants_disable)
-			plx_handover_announce("The NVMe controller '%s' at %s will be %s",
-					      controller->group->name,
-					      controller_address(controller)->trid.traddr,
-					      has_room_for_two(controller)
-						      ? "connected anew"
-						      : "shut down and attached again, while its I/O waits");
+			plx_handover_announce(
+				"The NVMe controller '%s' at %s will be %s",
+				controller->group->name,
+				controller_address(controller)->trid.traddr,
+				has_room_for_two(controller)
+					? "connected anew"
+					: "shut down and attached again, while its I/O waits");
 	}
 	return 0;
 }
@@ -166,7 +167,8 @@ static void order_paths(struct disk *disk)
 static struct controller *next_to_connect(void)
 {
 	for_each_controller(controller) {
-		if (controller->is_inherited && !controller->down_ticks && has_room_for_two(controller))
+		if (controller->is_inherited && !controller->down_ticks &&
+		    has_room_for_two(controller))
 			return controller;
 	}
 	return NULL;

@@ -24,5 +24,6 @@ _Static_assert(sizeof(struct tcp_request) <= 832, "a batch of requests should fi
 /* For a takeover, on the reactor. The first gives NULL, and the second false, without memory. */
 struct tcp_request *tcp_request_new(struct tcp_queue *tcp);
 bool tcp_request_hold_data(struct tcp_request *request, uint32_t bytes);
-/* Answers a deferred request that has a status, executes one that has its data, or gets a buffer. */
+/* Answers a deferred request that has a status, executes one that has its data, or gets a buffer.
+ */
 void tcp_request_proceed(struct tcp_request *request);

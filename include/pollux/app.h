@@ -39,8 +39,8 @@ struct plx_app_options {
 	bool ignore_config_errors;
 	const char *state_file;
 	const char *pid_file;
-	bool is_daemon;	    /* set by plx_app_main(): offers the flags that only it obeys */
-	bool takes_over;    /* from the daemon at `rpc_socket` */
+	bool is_daemon;	 /* set by plx_app_main(): offers the flags that only it obeys */
+	bool takes_over; /* from the daemon at `rpc_socket` */
 	uint32_t takeover_timeout_ms, takeover_pause_ms; /* 0: the defaults */
 	bool in_background; /* it forks, and the parent exits once the child serves */
 

@@ -39,7 +39,8 @@ void plx_bdev_file_destroy(struct plx_bdev *bdev);
 /* Grows the device to the present size of its file. */
 int plx_bdev_file_rescan(const char *name, const struct plx_bdev_ops *ops, struct plx_error *error);
 
-/* The `hand_over` and `carry` of such a driver: the open file passes on, whatever its name is now. */
+/* The `hand_over` and `carry` of such a driver: the open file passes on, whatever its name is now.
+ */
 int plx_bdev_file_hand_over(struct plx_bdev *bdev, struct plx_record *record,
 			    struct plx_error *error);
 void plx_bdev_file_carry(struct plx_bdev *bdev, struct plx_record *record);

@@ -90,7 +90,8 @@ struct plx_nvme_options {
 	 */
 	void (*event)(void *arg, enum plx_nvme_event event);
 	void *arg;
-	/* From plx_nvme_export(). Attaching then touches nothing, and leaves it down until a reset. */
+	/* From plx_nvme_export(). Attaching then touches nothing, and leaves it down until a reset.
+	 */
 	struct plx_record *inherited;
 
 	uint32_t io_queues;	/* the most that will be opened at once; may be 0 */

@@ -20,8 +20,8 @@ size_t bdev_histogram_bucket_count(const struct bdev_histogram *histogram)
 
 struct bdev_histogram *bdev_histogram_like(const struct bdev_histogram *model)
 {
-	struct bdev_histogram *histogram =
-		calloc(1, sizeof(*model) + bdev_histogram_bucket_count(model) * sizeof(model->buckets[0]));
+	struct bdev_histogram *histogram = calloc(
+		1, sizeof(*model) + bdev_histogram_bucket_count(model) * sizeof(model->buckets[0]));
 
 	if (histogram)
 		*histogram = *model;
@@ -155,11 +155,12 @@ json_t *rpc_bdev_get_histogram(const struct rpc_bdev_get_histogram *params, stru
 	plx_list_for_each(struct plx_bdev_channel, channel, &core->channels, link)
 		plx_reactor_call(channel->reactor, collect, &(struct visit){ channel, sum });
 
-	json_t *result = json_pack(
-		"{so si si si so}", "histogram",
-		base64((const uint8_t *)sum->buckets, bdev_histogram_bucket_count(sum) * sizeof(sum->buckets[0])),
-		"granularity", sum->granularity, "min_range", sum->min_range, "max_range",
-		sum->max_range, "tsc_rate", plx_json_u64(plx_ticks_per_second()));
+	json_t *result =
+		json_pack("{so si si si so}", "histogram",
+			  base64((const uint8_t *)sum->buckets,
+				 bdev_histogram_bucket_count(sum) * sizeof(sum->buckets[0])),
+			  "granularity", sum->granularity, "min_range", sum->min_range, "max_range",
+			  sum->max_range, "tsc_rate", plx_json_u64(plx_ticks_per_second()));
 	free(sum);
 	return result ? result : plx_rpc_status(plx_fail_no_memory(error));
 }

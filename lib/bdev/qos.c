@@ -22,7 +22,7 @@ enum {
 };
 
 const char *const bdev_limit_names[BDEV_LIMIT_COUNT] = { "rw_ios_per_sec", "rw_mbytes_per_sec",
-							   "r_mbytes_per_sec", "w_mbytes_per_sec" };
+							 "r_mbytes_per_sec", "w_mbytes_per_sec" };
 static uint64_t burst_ticks, batch_ticks;
 
 static bool is_write(const struct plx_bdev_io *io)

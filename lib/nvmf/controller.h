@@ -164,8 +164,8 @@ uint16_t nvmf_dsm_execute(struct plx_nvmf_request *request);
 void nvmf_queue_add_among(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
 			  const struct plx_cpuset *cores);
 /*
- * The steps of adding and connecting, for a queue that no reactor runs yet: put it on its port and a
- * core, give it its controller's tables by its `qid`, and put it on that controller's list.
+ * The steps of adding and connecting, for a queue that no reactor runs yet: put it on its port and
+ * a core, give it its controller's tables by its `qid`, and put it on that controller's list.
  */
 void nvmf_queue_enlist(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
 		       const struct plx_cpuset *cores);

@@ -114,7 +114,8 @@ void nvmf_account_retire_queue(const struct plx_nvmf_queue *queue)
 	if (account_count > present_count + 2 * (size_t)MAX_ABSENT_HOSTS)
 		take_census();
 
-	struct account *account = account_of(queue->controller->subsystem, queue->controller->hostnqn);
+	struct account *account =
+		account_of(queue->controller->subsystem, queue->controller->hostnqn);
 	if (account)
 		plx_meter_add(&account->retired, &queue->meter);
 }
@@ -165,7 +166,8 @@ static void collect_target(struct plx_scrape *scrape)
 
 PLX_COLLECTOR(collect_target);
 
-/* ---- A takeover: the queues' meters start again, and the accounts keep what they had counted ---- */
+/* ---- A takeover: the queues' meters start again, and the accounts keep what they had counted ----
+ */
 
 static int export_accounts(struct plx_record *all, struct plx_error *error)
 {

@@ -193,7 +193,7 @@ static void start_here(void *arg)
 }
 
 void nvmf_queue_enlist(struct plx_nvmf_queue *queue, struct plx_nvmf_port *port,
-			  const struct plx_cpuset *cores)
+		       const struct plx_cpuset *cores)
 {
 	const struct plx_nvmf_transport_options *options = &port->transport->options;
 

@@ -110,7 +110,7 @@ void nvmf_transports_destroy(void)
 /* ---- Ports ---- */
 
 static struct nvmf_port_key key_of(const struct plx_nvmf_transport *transport,
-			      const struct plx_nvmf_address *address)
+				   const struct plx_nvmf_address *address)
 {
 	struct nvmf_port_key key;
 

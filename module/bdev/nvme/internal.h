@@ -77,7 +77,7 @@ struct controller {
 	struct plx_task worker;
 	struct plx_event wake;
 	bool is_working;
-	bool is_inherited; /* from another daemon, and its worker has yet to start */
+	bool is_inherited;  /* from another daemon, and its worker has yet to start */
 	uint64_t due_ticks; /* of the next attempt or, while enabled, the next scan */
 	uint64_t up_ticks, down_ticks;
 	uint64_t hold_until_ticks; /* while it is down, I/O waits for it this long */

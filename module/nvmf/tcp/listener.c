@@ -89,7 +89,8 @@ int tcp_listen(struct plx_nvmf_port *port, struct plx_error *error)
 	*listener = (struct listener){ .port = port, .fd = open_socket(port, error) };
 	int code = listener->fd;
 	if (code >= 0) {
-		listener->watch = plx_watch_start_gated(listener->fd, EPOLLIN, accept_waiting, listener);
+		listener->watch =
+			plx_watch_start_gated(listener->fd, EPOLLIN, accept_waiting, listener);
 		if (listener->watch) {
 			port->context = listener;
 			return 0;

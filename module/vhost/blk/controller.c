@@ -245,7 +245,8 @@ static void shut_down(void)
 
 PLX_COMPONENT(vhost_blk, .depends_on = { "bdev" }, .fini = shut_down, .save = save_all);
 
-/* ---- A takeover: a controller that has lost its disk is not saved, but may still have a VM ---- */
+/* ---- A takeover: a controller that has lost its disk is not saved, but may still have a VM ----
+ */
 
 static void carry_diskless(struct blk_controller *controller, struct plx_record *record)
 {
@@ -276,8 +277,8 @@ static int import_diskless(struct plx_record *all, struct plx_error *error)
 	plx_record_for_each(record, all, "diskless") {
 		struct plx_vhost_controller *controller;
 
-		if (plx_vhost_controller_create(&blk_type, plx_record_get_text(record, "name"), NULL,
-						&controller, error) ||
+		if (plx_vhost_controller_create(&blk_type, plx_record_get_text(record, "name"),
+						NULL, &controller, error) ||
 		    plx_vhost_controller_listen(controller, error))
 			return error->code;
 		carry_diskless(blk_controller_of(controller), record);

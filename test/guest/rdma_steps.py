@@ -152,28 +152,73 @@ def use_tools() -> None:
     passed("nvme_perf on both targets")
 
 
+def use_fio_plugin() -> None:
+    attach = {"name": "Nvme0", "subnqn": SHARED, **FIRST}
+    calls = [{"method": "bdev_nvme_attach_controller", "params": attach}]
+    config = Path("/tmp/fio.json")
+    config.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]}))
+    engine = (f"--ioengine={BUILD}/fio/spdk_bdev", f"--spdk_json_conf={config}", "--spdk_mem=64")
+    job = ("--name=job", "--filename=Nvme0n1", "--rw=randwrite", "--bsrange=4k-64k", "--size=1m")
+    checks = ("--iodepth=8", "--verify=crc32c", "--verify_state_save=0")
+    report = json.loads(run("fio", "--output-format=json", "--thread", *engine, *job, *checks))
+    assert report["jobs"][0]["read"]["io_bytes"] == report["jobs"][0]["write"]["io_bytes"] > 0
+    passed("the fio plugin")
+
+
+def take_over(daemon: Daemon) -> None:
+    host, data = LinuxHost(SHARED, FIRST, nr_io_queues=1), noise(65536)
+    host.write(0, data)
+    daemon.take_over()
+    assert host.read(0, len(data)) == data
+    assert requests_served(daemon) > 0
+    host.close()
+    passed("listeners come back after a takeover")
+
+
 @contextlib.contextmanager
 def load(daemon: Daemon, target: str, device: str, *flags: str) -> Iterator[None]:
     """Runs nvme_perf, and kills it in the middle of its I/O."""
-    goal = requests_served(daemon, device) + 60
     argv = perf_command(target, "-q", "32", "-w", "randrw", "-M", "50", "-t", "300", *flags)
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as process:
         try:
-            wait_for(lambda: requests_served(daemon, device) > goal, "the load to start", 60)
+            await_io(daemon, device)
             yield
         finally:
             process.kill()
 
 
+def await_io(daemon: Daemon, device: str = "rxe0") -> None:
+    goal = requests_served(daemon, device) + 60
+    wait_for(lambda: requests_served(daemon, device) > goal, "the load to go on", 60)
+
+
+def reset_under_load(daemon: Daemon, host: LinuxHost, cycles: int) -> None:
+    """At a reset Linux cuts its queues off with their commands in flight, and connects anew."""
+    job = ("--name=load", f"--filename={host.disk}", "--rw=randrw", "--bssplit=4k/80:32k/20")
+    engine = ("--ioengine=libaio", "--direct=1", "--iodepth=32", "--thread")
+    argv = ("fio", *job, *engine, "--time_based", "--runtime=3000")
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as fio:
+        try:
+            for _ in range(cycles):
+                await_io(daemon)
+                (host.folder / "reset_controller").write_text("1")
+                wait_for(host.is_live, "the controller to come back", 60)
+        finally:
+            fio.kill()
+    host.close()
+
+
 def come_and_go(shared: Daemon, unshared: Daemon) -> None:
-    targets = ((shared, trid(FIRST, SHARED)), (unshared, trid(THROUGH_WILDCARD, UNSHARED)))
+    cycles = int(os.environ["CYCLES"])
+    targets = ((shared, SHARED, FIRST), (unshared, UNSHARED, THROUGH_WILDCARD))
     wait_for(lambda: rdma_resources()["srq"] == 0, "the last hosts to go")
     before = rdma_resources()
     with shared.no_leaks(), unshared.no_leaks():
-        for cycle in range(int(os.environ["CYCLES"])):
-            daemon, target = targets[cycle % 2]
-            with load(daemon, target, "rxe0", "-o", ("4k", "64k")[cycle // 2 % 2]):
-                pass
+        for daemon, nqn, address in targets:
+            reset_under_load(daemon, LinuxHost(nqn, address, nr_io_queues=1), cycles // 2)
+            for size in ("4k", "64k")[: 1 + cycles // 100]:
+                with load(daemon, trid(address, nqn), "rxe0", "-o", size):
+                    pass
     wait_for(lambda: all(n <= before[kind] for kind, n in rdma_resources().items()), str(before))
     assert "did not drain" not in shared.log + unshared.log
     passed("hosts that vanish leave nothing")
@@ -183,11 +228,12 @@ def lose_a_device(shared: Daemon, unshared: Daemon) -> None:
     """One daemon is the other's host on the device that goes, and Linux uses the one that stays."""
     bystander, data = LinuxHost(SHARED, FIRST, nr_io_queues=1), noise(65536)
     unshared.bdev_nvme_attach_controller(name="Nvme0", subnqn=SHARED, **SECOND, **RECONNECTS)
+    recoveries = run("dmesg").count("error recovery")
     with load(shared, trid(SECOND, SHARED), "rxe1", "-o", "16k"):
         delete_device(1)
     bystander.write(0, data)
     assert bystander.read(0, len(data)) == data
-    assert "error recovery" not in run("dmesg")
+    assert run("dmesg").count("error recovery") == recoveries
     bystander.close()
     passed("a device goes under load")
 
@@ -221,8 +267,10 @@ def main() -> None:
         use_from_linux(shared)
         attach_to_linux(unshared)
         use_tools()
+        use_fio_plugin()
         come_and_go(shared, unshared)
         lose_a_device(shared, unshared)
+        take_over(shared)
     passed("shutdown")
 
 

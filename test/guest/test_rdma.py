@@ -1,13 +1,11 @@
 """The RDMA target and initiator against Linux's, over Soft-RoCE. One boot runs rdma_steps.py."""
 
+from pathlib import Path
+
 import pytest
 
-SCRIPT = """
-modprobe nvme-core multipath=0
-modprobe dummy numdummies=0
-modprobe -a rdma_rxe rdma_ucm nvme-rdma nvme-tcp configfs nvmet-rdma brd
-mount -t configfs none /sys/kernel/config
-ulimit -l unlimited
+SCRIPT = f"""
+source {Path(__file__).with_name("soft_roce.sh")}
 PYTHONPATH=test python3 -B test/guest/rdma_steps.py
 """
 STEPS = (
@@ -18,9 +16,11 @@ STEPS = (
     "TCP, IPv4 and IPv6 at once",
     "the bdev on Linux's target",
     "nvme_perf on both targets",
+    "the fio plugin",
     "hosts that vanish leave nothing",
     "a device goes under load",
     "every device goes and comes back",
+    "listeners come back after a takeover",
     "shutdown",
 )
 
@@ -29,7 +29,7 @@ STEPS = (
 def result(guest, build, size):
     if "PLX_CONFIG_RDMA 1" not in (build / "config.h").read_text():
         pytest.skip("built without RDMA")
-    env = {"IO_MIB": size(4, 24), "CYCLES": size(4, 200)}
+    env = {"IO_MIB": size(4, 16), "CYCLES": size(4, 200)}
     flags = ("--memory", "2048", "--cpus", "2")
     return guest.run(SCRIPT, *flags, env=env, timeout=size(300, 1800), check=False)
 

@@ -334,9 +334,12 @@ static void flush(struct pair *pair)
 	while (pair->completed != peek(&pair->posted))
 		complete_send(pair, IBV_WC_WR_FLUSH_ERR);
 	pair->executed = pair->completed;
-	for (; own->tail != own->head; own->tail++)
-		complete(pair, (struct completion){ { own->ring[own->tail & own->mask].id,
-						      IBV_WC_WR_FLUSH_ERR } });
+	while (own->tail != own->head) {
+		uint64_t id = own->ring[own->tail & own->mask].id;
+
+		own->tail++;
+		complete(pair, (struct completion){ { id, IBV_WC_WR_FLUSH_ERR } });
+	}
 	if (pair->verbs.srq && !pair->has_left_srq)
 		model_raise(pair, IBV_EVENT_QP_LAST_WQE_REACHED);
 	pair->has_left_srq = true;

@@ -128,7 +128,7 @@ static void look(void *arg)
 	 */
 	plx_rdma_cq_catch_up(connection->cq);
 	progress->is_empty = connection->posted == connection->retired &&
-			  (receiver->srq ? connection->has_last_receive : !receiver->posted);
+			     (receiver->srq ? connection->has_last_receive : !receiver->posted);
 }
 
 static bool is_drained(void *arg)

@@ -19,7 +19,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SHARED = 1, UNSHARED, MAX_QUEUES = 64, MAX_DEPTH = 128, IO_BYTES = 4096, DISK_IOS = 1 << 28 };
+enum {
+	SHARED = 1,
+	UNSHARED,
+	MAX_QUEUES = 64,
+	MAX_DEPTH = 128,
+	IO_BYTES = 4096,
+	DISK_IOS = 1 << 28
+};
 enum { SLICE_IOS = 2048, MAX_SLICES = 1 << 16 };
 
 /* The target's side of some I/O. */
@@ -217,7 +224,8 @@ static void start(void)
 	plx_log_set_level(PLX_LOG_ERROR);
 	plx_control_lock();
 	rig_require(!plx_env_init(&(struct plx_env_options){ .memory_mib = 256 }, &error) &&
-			    !plx_reactors_start(&reactor, 1, &error) && !plx_components_init(&error),
+			    !plx_reactors_start(&reactor, 1, &error) &&
+			    !plx_components_init(&error),
 		    error.hint);
 	CPU_ZERO(&own);
 	CPU_SET(cpus[1], &own);
@@ -236,7 +244,8 @@ static void serve(void)
 		 (long)DISK_IOS * (IO_BYTES / RIG_BLOCK_BYTES), RIG_BLOCK_BYTES);
 	rig_call("nvmf_create_transport", "{'trtype': 'RDMA'}");
 	rig_call("nvmf_create_subsystem", "{'nqn': '" RIG_NQN "', 'allow_any_host': true}");
-	rig_call("nvmf_subsystem_add_ns", "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'null'}}");
+	rig_call("nvmf_subsystem_add_ns",
+		 "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'null'}}");
 	rig_call("nvmf_subsystem_add_listener", RIG_LISTENER, SHARED);
 	rig_call("nvmf_subsystem_add_listener", RIG_LISTENER, UNSHARED);
 }
@@ -248,7 +257,8 @@ int main(int argc, char **argv)
 	seconds = number(argc, argv, 3, 1, 60);
 	start();
 	serve();
-	printf("For each I/O: the target's cycles (a clock of %.2f GHz), alone and with the model's "
+	printf("For each I/O: the target's cycles (a clock of %.2f GHz), alone and with the "
+	       "model's "
 	       "verbs; its verbs calls.\n",
 	       (double)plx_ticks_per_second() / 1e9);
 	measure_all("Target saturated", drive_between_passes);

@@ -34,7 +34,7 @@ bool rdma_model_is_open(unsigned device);
 void rdma_model_break(unsigned device);
 
 struct rdma_model_switches {
-	_Atomic bool is_held; /* no work is done, but by rdma_model_turn() */
+	_Atomic bool is_held;	     /* no work is done, but by rdma_model_turn() */
 	_Atomic bool withholds_acks; /* sends arrive, and do not complete */
 	_Atomic bool skips_data;     /* only the first 64 bytes of anything are moved */
 	_Atomic bool refuses_memory; /* as at the limit on locked memory */

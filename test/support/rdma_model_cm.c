@@ -225,7 +225,8 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct s
 	from.sin_port = src_addr ? from.sin_port : 0;
 	id->route.addr.dst_sin = *(const struct sockaddr_in *)dst_addr;
 	bool is_found = device_at(&id->route.addr.dst_sin) && !bind_end(end_of(id), from);
-	tell(end_of(id), is_found ? RDMA_CM_EVENT_ADDR_RESOLVED : RDMA_CM_EVENT_ADDR_ERROR, NULL, 0);
+	tell(end_of(id), is_found ? RDMA_CM_EVENT_ADDR_RESOLVED : RDMA_CM_EVENT_ADDR_ERROR, NULL,
+	     0);
 	return 0;
 }
 
@@ -264,8 +265,9 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 	bind_end(end->peer, id->route.addr.dst_sin);
 	end->peer->id.route.addr.dst_sin = id->route.addr.src_sin;
 
-	struct rdma_cm_event *request = tell(end->peer, RDMA_CM_EVENT_CONNECT_REQUEST,
-					     conn_param->private_data, conn_param->private_data_len);
+	struct rdma_cm_event *request =
+		tell(end->peer, RDMA_CM_EVENT_CONNECT_REQUEST, conn_param->private_data,
+		     conn_param->private_data_len);
 	request->listen_id = &listener->id;
 	request->param.conn.initiator_depth = conn_param->responder_resources;
 	request->param.conn.responder_resources = conn_param->initiator_depth;

@@ -253,9 +253,9 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	while (model_region(++serial))
 		;
 	struct region *region = model_allocate(sizeof(*region));
-	region->verbs = (struct ibv_mr){ pd->context, pd, addr, length,
-					 .lkey = serial,
-					 .rkey = serial | 1U << 31 };
+	region->verbs = (struct ibv_mr){ pd->context,	 pd,
+					 addr,		 length,
+					 .lkey = serial, .rkey = serial | 1U << 31 };
 	region->access = access;
 	regions[serial % MAX_REGIONS] = region;
 	pd->handle++;
@@ -479,7 +479,7 @@ int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_
 		return -1;
 	}
 	struct pair *pair = model_allocate(sizeof(*pair));
-	pair->verbs = (struct ibv_qp){ id->verbs, qp_init_attr->qp_context, pd, cq, cq,
+	pair->verbs = (struct ibv_qp){ id->verbs,	  qp_init_attr->qp_context,    pd, cq, cq,
 				       qp_init_attr->srq, .qp_num = free_pair_number() };
 	pair->limits = *wanted;
 	pair->mask = mask_for(wanted->max_send_wr);

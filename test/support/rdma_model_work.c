@@ -182,7 +182,8 @@ static void *reach(const struct pair *pair, const struct ibv_sge *sge, unsigned 
 	    (region->access & access) != access)
 		return NULL;
 	uint64_t offset = sge->addr - (uintptr_t)region->verbs.addr;
-	bool is_inside = offset <= region->verbs.length && sge->length <= region->verbs.length - offset;
+	bool is_inside =
+		offset <= region->verbs.length && sge->length <= region->verbs.length - offset;
 	return is_inside ? (void *)sge->addr : NULL;
 }
 

@@ -82,7 +82,8 @@ static void make_queue_pair(struct host *host)
 	host->cq = ibv_create_cq(host->id->verbs, SEND_DEPTH + HOST_MAX_DEPTH, NULL, NULL, 0);
 	host->rings = malloc(sizeof(*host->rings));
 	host->data = calloc(1, HOST_DATA_BYTES);
-	host->own_mr = ibv_reg_mr(host->pd, host->rings, sizeof(*host->rings), IBV_ACCESS_LOCAL_WRITE);
+	host->own_mr =
+		ibv_reg_mr(host->pd, host->rings, sizeof(*host->rings), IBV_ACCESS_LOCAL_WRITE);
 	host->data_mr = ibv_reg_mr(host->pd, host->data, HOST_DATA_BYTES,
 				   IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ |
 					   IBV_ACCESS_REMOTE_WRITE);
@@ -126,7 +127,9 @@ uint16_t host_dial(struct host *host, unsigned device, const void *request, uint
 void host_connect(struct host *host, unsigned device, const struct host *admin, uint16_t qid,
 		  uint16_t depth)
 {
-	struct plx_nvme_rdma_request request = { .qid = qid, .hrqsize = depth, .hsqsize = depth - 1 };
+	struct plx_nvme_rdma_request request = { .qid = qid,
+						 .hrqsize = depth,
+						 .hsqsize = depth - 1 };
 	struct plx_nvmf_connect_data data = { .cntlid = admin ? admin->cntlid
 							      : PLX_NVMF_CNTLID_DYNAMIC,
 					      .subnqn = RIG_NQN,

@@ -27,23 +27,24 @@ enum {
 json_t *rig_try(struct plx_error *error, const char *method, const char *format, ...)
 	PLX_PRINTF(3, 4);
 void rig_require(bool condition, const char *text);
-#define rig_call(...)                                                \
-	do {                                                         \
-		struct plx_error rig_error;                          \
+#define rig_call(...)                                                  \
+	do {                                                           \
+		struct plx_error rig_error;                            \
 		json_t *rig_result = rig_try(&rig_error, __VA_ARGS__); \
-		rig_require(rig_result, rig_error.hint);             \
-		json_decref(rig_result);                             \
+		rig_require(rig_result, rig_error.hint);               \
+		json_decref(rig_result);                               \
 	} while (0)
-#define AWAIT(condition)                                                      \
-	do {                                                                  \
-		for (int waited_ms = 0; !(condition); waited_ms++) {          \
-			rig_require(waited_ms < RIG_TIMEOUT_MS, #condition);  \
-			plx_task_sleep(1000);                                 \
-		}                                                             \
+#define AWAIT(condition)                                                     \
+	do {                                                                 \
+		for (int waited_ms = 0; !(condition); waited_ms++) {         \
+			rig_require(waited_ms < RIG_TIMEOUT_MS, #condition); \
+			plx_task_sleep(1000);                                \
+		}                                                            \
 	} while (0)
 /* For nvmf_subsystem_add_listener; takes the device's number. */
-#define RIG_LISTENER \
-	"{'nqn': '" RIG_NQN "', 'listen_address': {'trtype': 'RDMA', 'traddr': '127.70.%u.1', 'trsvcid': '4420'}}"
+#define RIG_LISTENER        \
+	"{'nqn': '" RIG_NQN \
+	"', 'listen_address': {'trtype': 'RDMA', 'traddr': '127.70.%u.1', 'trsvcid': '4420'}}"
 
 /* ---- The host: one queue ---- */
 
@@ -85,4 +86,5 @@ void host_send(struct host *host, struct plx_nvme_sqe sqe, const void *body, uin
 bool host_poll(struct host *host);
 /* These wait for the next response, and return its status. */
 uint16_t host_wait(struct host *host);
-uint16_t host_run(struct host *host, struct plx_nvme_sqe sqe, const void *body, uint32_t body_bytes);
+uint16_t host_run(struct host *host, struct plx_nvme_sqe sqe, const void *body,
+		  uint32_t body_bytes);

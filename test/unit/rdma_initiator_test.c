@@ -86,9 +86,9 @@ static void submit_here(void *count)
 
 		io->request.done = io_done;
 		io->status = PENDING;
-		if (!(io->is_write ? plx_nvme_write : plx_nvme_read)(qpair, &ns, &io->request, io->iov,
-								     io->iov_count, lba,
-								     io->bytes / RIG_BLOCK_BYTES, 0))
+		if (!(io->is_write ? plx_nvme_write : plx_nvme_read)(
+			    qpair, &ns, &io->request, io->iov, io->iov_count, lba,
+			    io->bytes / RIG_BLOCK_BYTES, 0))
 			io->status = PLX_NVME_PATH_DOWN;
 	}
 }
@@ -297,7 +297,8 @@ int main(void)
 	rig_call("bdev_malloc_create", "{'name': 'ram', 'num_blocks': 4096, 'block_size': 512}");
 	rig_call("nvmf_create_transport", "{'trtype': 'RDMA', 'max_srq_depth': 256}");
 	rig_call("nvmf_create_subsystem", "{'nqn': '" RIG_NQN "', 'allow_any_host': true}");
-	rig_call("nvmf_subsystem_add_ns", "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'ram'}}");
+	rig_call("nvmf_subsystem_add_ns",
+		 "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'ram'}}");
 	rig_call("nvmf_subsystem_add_listener", RIG_LISTENER, TARGET);
 
 	int result = unit_run("rdma_initiator");

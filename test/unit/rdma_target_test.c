@@ -59,7 +59,8 @@ static json_int_t buffer_bytes(void)
 {
 	struct plx_error error;
 	json_t *stats = rig_try(&error, "iobuf_get_stats", "{}");
-	json_int_t bytes = json_integer_value(json_object_get(json_array_get(stats, 0), "in_use_bytes"));
+	json_int_t bytes =
+		json_integer_value(json_object_get(json_array_get(stats, 0), "in_use_bytes"));
 
 	json_decref(stats);
 	return bytes;
@@ -119,7 +120,8 @@ static void send_in_capsule(struct host *host, uint32_t nsid, uint64_t lba, cons
 			    uint32_t bytes)
 {
 	host_send(host,
-		  with_sgl(host_io(host, WRITE, nsid, lba, bytes), PLX_NVME_SGL_DATA_OFFSET, 0, bytes),
+		  with_sgl(host_io(host, WRITE, nsid, lba, bytes), PLX_NVME_SGL_DATA_OFFSET, 0,
+			   bytes),
 		  data, bytes);
 }
 
@@ -204,7 +206,8 @@ static void send_somehow(struct host *host, uint8_t opcode, unsigned slot, uint3
 		host_send(host, sqe, NULL, 0);
 	} else {
 		for (unsigned i = 0; i < count; i++) {
-			uint32_t piece = i + 1 == count ? bytes : unit_random(seed) % (bytes / 2 + 1);
+			uint32_t piece =
+				i + 1 == count ? bytes : unit_random(seed) % (bytes / 2 + 1);
 
 			list[i] = host_key(host, at, piece);
 			at += piece;
@@ -412,7 +415,8 @@ TEST(writes_to_a_slow_disk_leave_shared_buffers_for_others)
 	for (int i = 0; i < tiny.max_srq_wr; i++)
 		CU_ASSERT_FALSE(host_run(&session.admin, keep_alive, NULL, 0));
 	for (unsigned i = 0; i < DEPTH; i++)
-		CU_ASSERT_FALSE(memcmp(stuck_ios[i]->iov->iov_base, memset(data, (int)i, PAGE), PAGE));
+		CU_ASSERT_FALSE(
+			memcmp(stuck_ios[i]->iov->iov_base, memset(data, (int)i, PAGE), PAGE));
 	/* The first went to the disk as they had arrived. */
 	CU_ASSERT(buffer_bytes() < (json_int_t)DEPTH * PAGE);
 	release_stuck();
@@ -432,7 +436,8 @@ TEST(a_command_that_waits_for_a_buffer_runs_later_or_is_aborted)
 	for (unsigned i = 0; i < COMMANDS; i++)
 		host_send(io, host_io(io, READ, STUCK, 0, HOST_DATA_BYTES), NULL, 0);
 	uint16_t last = (uint16_t)(io->sent - 1);
-	CU_ASSERT_EQUAL(host_run(io, host_io(io, READ, 99, 0, PAGE), NULL, 0) & PLX_NVME_STATUS_MASK,
+	CU_ASSERT_EQUAL(host_run(io, host_io(io, READ, 99, 0, PAGE), NULL, 0) &
+				PLX_NVME_STATUS_MASK,
 			PLX_NVME_INVALID_NAMESPACE);
 	CU_ASSERT(stuck_count < COMMANDS - 1);
 
@@ -615,7 +620,8 @@ static void serve(void)
 		 "{'trtype': 'RDMA', 'max_io_size': %d, 'max_srq_depth': 512, 'num_cqe': 1}",
 		 HOST_DATA_BYTES);
 	rig_call("nvmf_create_subsystem", "{'nqn': '" RIG_NQN "', 'allow_any_host': true}");
-	rig_call("nvmf_subsystem_add_ns", "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'ram'}}");
+	rig_call("nvmf_subsystem_add_ns",
+		 "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'ram'}}");
 	rig_call("nvmf_subsystem_add_ns",
 		 "{'nqn': '" RIG_NQN "', 'namespace': {'bdev_name': 'stuck'}}");
 	for (unsigned device = AMPLE; device <= TINY; device++)

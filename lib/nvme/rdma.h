@@ -67,5 +67,5 @@ void nvme_rdma_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 		      const struct plx_nvme_call *call);
 void nvme_rdma_send(struct plx_flush *flush);
 void nvme_rdma_handle(struct plx_rdma_cq *cq, const struct ibv_wc *completions, unsigned count);
-/* Once the queue pair has gone. */
-void nvme_rdma_forget_commands(void *queue);
+/* Takes a `struct rdma_qpair`, once its connection has gone. */
+void nvme_rdma_forget_commands(void *arg);

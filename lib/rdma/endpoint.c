@@ -8,7 +8,9 @@
 
 enum { EVENTS_PER_TURN = 32 };
 
+/* Both last from the first use until the process ends. */
 static struct rdma_event_channel *channel;
+static struct plx_watch *watch;
 
 int rdma_set_nonblocking(int fd)
 {
@@ -57,7 +59,7 @@ static bool has_devices(void)
 
 int plx_rdma_start(struct plx_error *error)
 {
-	if (channel)
+	if (watch)
 		return 0;
 	if (!has_devices())
 		return plx_fail(error, -ENODEV, "no_rdma_device", "trtype",
@@ -71,7 +73,7 @@ int plx_rdma_start(struct plx_error *error)
 				"this process use /dev/infiniband.",
 				strerror(errno));
 	if (rdma_set_nonblocking(created->fd) ||
-	    !plx_watch_start(created->fd, EPOLLIN, deliver_events, NULL)) {
+	    !(watch = plx_watch_start(created->fd, EPOLLIN, deliver_events, NULL))) {
 		int code = plx_fail_errno(error, NULL, "Cannot watch for RDMA connections");
 
 		rdma_destroy_event_channel(created);

@@ -33,7 +33,9 @@ def main() -> None:
         daemon.bdev_malloc_create(name="disk", num_blocks=32768, block_size=512)
         export(daemon, NQN, "disk", POLLUX)
         for pattern in ("randread", "randwrite"):
-            rounds = [(rate(POLLUX, pattern), rate(LINUX, pattern)) for _ in range(int(sys.argv[1]))]
+            rounds = [
+                (rate(POLLUX, pattern), rate(LINUX, pattern)) for _ in range(int(sys.argv[1]))
+            ]
             ratio = statistics.median(ours / theirs for ours, theirs in rounds)
             rates = ", ".join(f"{ours:.0f}/{theirs:.0f}" for ours, theirs in rounds)
             print(f"{pattern}: {ratio:.2f} times nvmet-rdma, emulated (IOPS: {rates})", flush=True)

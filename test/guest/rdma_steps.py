@@ -63,6 +63,9 @@ def serve(shared: Daemon, unshared: Daemon) -> None:
     unshared.nvmf_create_transport(trtype="rdma", no_srq=True, in_capsule_data_size=8192)
     for daemon in (shared, unshared):
         daemon.bdev_malloc_create(name="disk", num_blocks=32 * 2048, block_size=512)
+    over_rdma, over_tcp = shared.nvmf_get_transports()
+    assert (over_rdma["max_srq_depth"], over_rdma["no_srq"]) == (512, False)
+    assert "max_srq_depth" not in over_tcp
     export(shared, SHARED, "disk", FIRST, SECOND, OVER_IPV6, OVER_TCP)
     export(unshared, UNSHARED, "disk", WILDCARD)
 
@@ -255,7 +258,10 @@ def lose_a_device(shared: Daemon, unshared: Daemon) -> None:
 def main() -> None:
     make_interfaces()
     with started_target("-m", "0x3") as shared, started_target() as unshared:
-        assert shared.refused("nvmf_create_transport", trtype="RDMA").data["reason"] == "no_rdma_device"
+        assert (
+            shared.refused("nvmf_create_transport", trtype="RDMA").data["reason"]
+            == "no_rdma_device"
+        )
         passed("no device")
         add_device(0)
         add_device(1)

@@ -25,13 +25,13 @@ struct rdma_model_limits {
 /* Those of a current adapter. */
 extern const struct rdma_model_limits rdma_model_ample;
 
-void rdma_model_plug(unsigned device, const struct rdma_model_limits *limits);
+void rdma_model_plug(unsigned number, const struct rdma_model_limits *limits);
 /* As when an adapter is pulled out: work in progress never completes. */
-void rdma_model_unplug(unsigned device);
+void rdma_model_unplug(unsigned number);
 /* Whether the process still holds the descriptor of the device that was last there. */
-bool rdma_model_is_open(unsigned device);
+bool rdma_model_is_open(unsigned number);
 /* Reports that the device has failed, though it stays. */
-void rdma_model_break(unsigned device);
+void rdma_model_break(unsigned number);
 
 struct rdma_model_switches {
 	_Atomic bool is_held;	     /* no work is done, but by rdma_model_turn() */
@@ -50,7 +50,7 @@ struct rdma_model_census {
 	int undrained;	    /* queue pairs that were ever destroyed with work not yet polled */
 };
 
-struct rdma_model_census rdma_model_census(unsigned device);
+struct rdma_model_census rdma_model_census(unsigned number);
 
 /* What the calling thread has asked of the data path. Polls count only if they returned work. */
 struct rdma_model_calls {

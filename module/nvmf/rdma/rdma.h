@@ -83,7 +83,7 @@ void nvmf_rdma_unlisten(struct plx_nvmf_port *port);
 
 /* adapter.c, in a control task; none of these yields. */
 int nvmf_rdma_adapter_get(struct rdma_cm_id *id, const struct plx_nvmf_transport_options *options,
-			  struct rdma_adapter **adapter, struct plx_error *error);
+			  struct rdma_adapter **found, struct plx_error *error);
 void nvmf_rdma_adapter_put(struct rdma_adapter *adapter);
 /* Gives every reactor a group now, so that a lack of memory is reported to the user. */
 int nvmf_rdma_adapter_prepare(struct rdma_adapter *adapter, struct plx_error *error);
@@ -93,7 +93,7 @@ json_t *nvmf_rdma_describe_reactor(const struct plx_nvmf_transport *transport,
 
 /* group.c, likewise. */
 int nvmf_rdma_group_create(struct rdma_adapter *adapter, struct plx_reactor *reactor,
-			   struct rdma_group **group, struct plx_error *error);
+			   struct rdma_group **created, struct plx_error *error);
 void nvmf_rdma_group_destroy(struct rdma_group *group);
 /* Gives a queue its group, a receiver and room for its completions, from its `shape`. */
 int nvmf_rdma_group_join(struct rdma_adapter *adapter, struct rdma_queue *rdma,

@@ -203,8 +203,8 @@ def test_nvme_perf_verifies_its_data(daemon, build, kind, io_size):
         path = export_vfio_user(daemon, NQN, "a").parent
     else:
         path = create(daemon, "drive", "a", mapped_doorbells=kind == "mapped")
-    depth = ["-q", "2"] if io_size == "2m" else []
-    done = perf(build, path, "-o", io_size, "-P", "2", "-d", "200", "-t", "60", "--verify", *depth)
+    amount = ["-q", "2", "-d", "24"] if io_size == "2m" else ["-d", "500"]
+    done = perf(build, path, "-o", io_size, "-P", "2", "-t", "60", "--verify", *amount)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"Verified reads: (\d+)", done.stdout)[1]) > 0
 
@@ -227,7 +227,7 @@ def stopped(daemon):
         daemon.process.send_signal(signal.SIGCONT)
 
 
-def test_the_bdev_outlives_a_stall_a_reset_and_a_crash_of_its_server(start_daemon, tmp_path):
+def test_the_bdev_outlives_a_stall_a_reset_a_crash_and_a_takeover(start_daemon, tmp_path):
     (tmp_path / "disk").write_bytes(bytes(1 << 20))
     server = start_daemon("nvmf_tgt", "--state", tmp_path / "state")
     server.bdev_aio_create(name="file", filename=str(tmp_path / "disk"), block_size=512)
@@ -264,3 +264,5 @@ def test_the_bdev_outlives_a_stall_a_reset_and_a_crash_of_its_server(start_daemo
         server.kill()
         server.start()
         round_trip(3)
+        client.take_over()
+        round_trip(4)

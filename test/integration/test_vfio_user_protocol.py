@@ -91,7 +91,7 @@ def test_the_device_describes_itself(host):
     }
     irqs = [host.call(vfio.GET_IRQ_INFO, struct.pack("<4I", 16, 0, i, 0)) for i in range(5)]
     assert [struct.unpack("<4xI4xI", irq.payload) for irq in irqs] == [
-        *((7, 1), (0, 0), (3, 5), (0, 0), (0, 0))
+        *((7, 1), (0, 0), (3, 5), (1, 1), (0, 0))
     ]
     assert host.call(vfio.GET_REGION_IO_FDS, bytes(16)).payload == struct.pack("<I12x", 16)
 

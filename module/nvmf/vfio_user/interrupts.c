@@ -272,8 +272,9 @@ static int disable_all(struct vfio_session *session, uint32_t kind, struct plx_e
 
 uint32_t vfio_irq_count(const struct vfio_session *session, uint32_t kind)
 {
-	return kind == VFIO_PCI_MSIX_IRQ_INDEX ? vfio_slot_count(session)
-					       : kind == VFIO_PCI_INTX_IRQ_INDEX;
+	if (kind == VFIO_PCI_MSIX_IRQ_INDEX)
+		return vfio_slot_count(session);
+	return kind == VFIO_PCI_INTX_IRQ_INDEX || kind == VFIO_PCI_ERR_IRQ_INDEX;
 }
 
 int vfio_interrupts_set(struct vfio_session *session, struct vfio_reply *reply,
@@ -295,6 +296,9 @@ int vfio_interrupts_set(struct vfio_session *session, struct vfio_reply *reply,
 		return plx_fail(
 			error, -EINVAL, "bad_message", NULL,
 			"Its flags conflict, or it names an interrupt that does not exist.");
+	/* QEMU warns of a device that cannot report bus errors, but there are none to report. */
+	if (set.index == VFIO_PCI_ERR_IRQ_INDEX)
+		return 0;
 	if (!set.count)
 		return data == VFIO_IRQ_SET_DATA_NONE && action == VFIO_IRQ_SET_ACTION_TRIGGER
 			       ? disable_all(session, set.index, error)

@@ -145,7 +145,9 @@ static int get_irq_info(struct vfio_session *session, struct vfio_reply *reply,
 		return refuse(error, "There is no such kind of interrupt.");
 	info->argsz = sizeof(*info);
 	info->count = vfio_irq_count(session, info->index);
-	info->flags = info->count ? VFIO_IRQ_INFO_EVENTFD | VFIO_IRQ_INFO_MASKABLE : 0;
+	info->flags = info->count ? VFIO_IRQ_INFO_EVENTFD : 0;
+	if (info->count && info->index != VFIO_PCI_ERR_IRQ_INDEX)
+		info->flags |= VFIO_IRQ_INFO_MASKABLE;
 	if (info->index == VFIO_PCI_INTX_IRQ_INDEX)
 		info->flags |= VFIO_IRQ_INFO_AUTOMASKED;
 	reply->bytes = sizeof(*info);

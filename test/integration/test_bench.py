@@ -50,6 +50,12 @@ def test_state_reports_each_figure(bench, build):
     assert re.fullmatch(r"batch +[\d.]+ s for 10; .*\nsingle +[\d.]+ ms .*\nrestart .*\n", output)
 
 
+@pytest.mark.full
+def test_sharing_reports_a_ratio(bench, build):
+    output = bench("sharing", build / "bin", "-n1", "-t0.1")
+    assert re.fullmatch(r"tcp-read +plain \d+k +ANA and a [a-z]+ \d+k \| ratio [\d.]+\n", output)
+
+
 def test_vms_reports_each_figure(bench, build):
     output = bench("vms", build / "bin", "-v3", "-n1", "-t0.1")
     assert re.fullmatch(

@@ -35,6 +35,13 @@ def test_compare_holds_the_daemon_against_the_floor(bench, build, size):
         assert result["ratios"]["floor"] == pytest.approx(iops["pollux"] / iops["floor"], abs=0.02)
 
 
+@pytest.mark.full
+def test_watching_reports_each_figure(bench, build):
+    output = bench("watching", build / "bin", "-n1", "-t0.2", "-s10")
+    names = [line.split()[0] for line in output.splitlines()]
+    assert names == ["tcp-read", "blk-read", "scrape", "rpc"]
+
+
 def test_footprint_reports_each_figure(bench, build):
     output = bench("footprint", build / "bin", "-c16", "-s10", "-t0.1")
     assert re.fullmatch(

@@ -14,7 +14,7 @@ from harness import ROOT, free_port, wait_for
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
 from harness.initiator import RECONNECTS, Initiator
-from harness.metrics import PROMETHEUS, Metrics, connect, exchange, metrics_of, scrape, trickle
+from harness.metrics import PROMETHEUS, Metrics, connect, exchange, fetch, metrics_of, scrape, trickle
 from harness.nvme_tcp import Controller
 from harness.tcp_target import DELAYED, NQN, RAM, TcpTarget, two_cores
 from harness.vhost_user import FrontEnd
@@ -283,6 +283,22 @@ def test_idle_connections_keep_no_scraper_out(target, port):
         idle = [stack.enter_context(connect(port)) for _ in range(200)]
         assert scrape(port)("ready") == 1
         assert idle[0].recv(100).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.full
+def test_a_client_that_stops_reading_holds_up_no_one_and_is_dropped(start_daemon):
+    port = free_port()
+    daemon = start_daemon("nvmf_tgt", "--metrics", f"127.0.0.1:{port}")
+    disk = {"num_blocks": 1, "block_size": 512}
+    names = (str(number).ljust(255, "\x01") for number in range(800))
+    daemon.call_each(("bdev_null_create", {"name": name, **disk}) for name in names)
+    before = daemon.descriptors()
+    with connect(port) as stalled:
+        stalled.sendall(GET + b"\r\n")
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        page_bytes = len(fetch(f"http://127.0.0.1:{port}/metrics"))
+        wait_for(lambda: daemon.descriptors() <= before, "the drop", timeout=60)
+        assert len(stalled.makefile("rb").read()) < page_bytes
 
 
 def test_a_password_can_be_required(start_daemon, tmp_path):

@@ -216,7 +216,9 @@ class Host(vfio.Client):
             if (value - self.event_index(doorbell) - 1) & 0xFFFF >= (value - old) & 0xFFFF:
                 return
         self.rings += 1
-        payload = vfio.access(vfio.REGISTERS, DOORBELLS + 4 * doorbell, 4) + struct.pack("<I", value)
+        payload = vfio.access(vfio.REGISTERS, DOORBELLS + 4 * doorbell, 4) + struct.pack(
+            "<I", value
+        )
         self.send(vfio.REGION_WRITE, payload, flags=vfio.NO_REPLY)
 
     def completion_queue(

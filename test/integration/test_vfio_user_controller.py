@@ -362,14 +362,21 @@ GOOD = SPARE + PAGE
         (0x40, descriptor(3 * PAGE, 0x5A), b"", BAD_TYPE),
         (0x40, descriptor(16, SEGMENT, OUTSIDE), b"", TRANSFER_ERROR),
         (0x40, descriptor(24, SEGMENT, SPARE), b"", BAD_SEGMENT),
-        (0x40, descriptor(16, SEGMENT, SPARE), descriptor(16, SEGMENT, SPARE), TOO_MANY_DESCRIPTORS),
+        (
+            0x40,
+            descriptor(16, SEGMENT, SPARE),
+            descriptor(16, SEGMENT, SPARE),
+            TOO_MANY_DESCRIPTORS,
+        ),
         (0x40, descriptor(16, LAST_SEGMENT, SPARE), descriptor(16, SEGMENT, SPARE), BAD_SEGMENT),
         (0x40, descriptor(32, SEGMENT, SPARE), descriptor(16, SEGMENT, SPARE), BAD_SEGMENT),
         (0xC0, descriptor(3 * PAGE, DATA, GOOD), b"", BAD_FIELD),
     ],
     ids=itertools.count(),
 )
-def test_a_bad_data_pointer_fails_its_command_and_writes_nothing(host, flags, pointer, spare, status):
+def test_a_bad_data_pointer_fails_its_command_and_writes_nothing(
+    host, flags, pointer, spare, status
+):
     queue, kept = host.io_queue(), noise(3 * PAGE)
     queue.check(nvme.write(0, kept))
     host.memory.write(SPARE, spare)

@@ -131,7 +131,9 @@ def test_mistakes_with_listeners_are_named(daemon):
 
     def hint(nqn, traddr):
         address = {"trtype": "VFIOUSER", "traddr": str(traddr), "trsvcid": "0"}
-        return str(daemon.refused("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address).data)
+        return str(
+            daemon.refused("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address).data
+        )
 
     assert "serves another subsystem" in hint(NQN + "2", f"{folder}/")
     assert "No such file or directory" in hint(NQN + "2", folder / "missing")
@@ -197,7 +199,9 @@ def perf(build, path, *flags):
     return subprocess.run(argv, env=SANITIZER_ENV, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize(("kind", "io_size"), [("socket", "4k"), ("mapped", "2m"), ("folder", "68k")])
+@pytest.mark.parametrize(
+    ("kind", "io_size"), [("socket", "4k"), ("mapped", "2m"), ("folder", "68k")]
+)
 def test_nvme_perf_verifies_its_data(daemon, build, kind, io_size):
     if kind == "folder":
         path = export_vfio_user(daemon, NQN, "a").parent
@@ -232,7 +236,9 @@ def test_the_bdev_outlives_a_stall_a_reset_a_crash_and_a_takeover(start_daemon, 
     server = start_daemon("nvmf_tgt", "--state", tmp_path / "state")
     server.bdev_aio_create(name="file", filename=str(tmp_path / "disk"), block_size=512)
     # Without shadow doorbells each command is a message, and a stall fills the socket.
-    server.nvmf_create_transport(trtype="VFIOUSER", disable_shadow_doorbells=True, max_queue_depth=1024)
+    server.nvmf_create_transport(
+        trtype="VFIOUSER", disable_shadow_doorbells=True, max_queue_depth=1024
+    )
     folder = export_vfio_user(server, NQN, "file").parent
     client = start_daemon("vhost")
     names = client.bdev_nvme_attach_controller(

@@ -124,7 +124,11 @@ def test_only_writable_bits_of_the_configuration_change(host):
         (vfio.GET_REGION_INFO, struct.pack("<III20x", 32, 0, 9), "EINVAL"),
         (vfio.GET_IRQ_INFO, struct.pack("<4I", 16, 0, 5, 0), "EINVAL"),
         (vfio.SET_IRQS, vfio.irq_set(vfio.MSIX, vfio.DATA_NONE | vfio.MASK, 5), "EINVAL"),
-        (vfio.SET_IRQS, vfio.irq_set(vfio.MSIX, vfio.DATA_NONE | vfio.MASK, 1, 2**32 - 1), "EINVAL"),
+        (
+            vfio.SET_IRQS,
+            vfio.irq_set(vfio.MSIX, vfio.DATA_NONE | vfio.MASK, 1, 2**32 - 1),
+            "EINVAL",
+        ),
         (vfio.SET_IRQS, vfio.irq_set(vfio.MSIX, vfio.DATA_BOOL | vfio.MASK), "EINVAL"),
         (vfio.SET_IRQS, vfio.irq_set(vfio.MSIX, vfio.MASK), "EINVAL"),
         (vfio.SET_IRQS, vfio.irq_set(vfio.MSIX, vfio.DATA_EVENTFD | vfio.MASK), "ENOTSUP"),

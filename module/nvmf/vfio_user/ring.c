@@ -207,7 +207,8 @@ ALWAYS_INLINE uint16_t prepare(struct vfio_request *request, const struct plx_gu
 /* True if it has ended, with `status`. */
 ALWAYS_INLINE bool execute(struct vfio_request *request)
 {
-	request->status = plx_nvmf_request_execute(&request->nvmf, request->iov, request->iov_count);
+	request->status =
+		plx_nvmf_request_execute(&request->nvmf, request->iov, request->iov_count);
 	request->is_pending = request->status == PLX_NVMF_PENDING;
 	return !request->is_pending;
 }

@@ -186,8 +186,8 @@ void vfio_session_complain(struct vfio_session *session, enum plx_nvme_error_eve
 /* While set, messages other than doorbells wait. */
 extern bool vfio_holds_messages;
 
-/* On the session's reactor, while a task waits: reads on, or serves the message that it held. */
-void vfio_socket_resume(void *session);
+/* On the reactor of the session `arg`, while a task waits: goes on, with any message it held. */
+void vfio_socket_resume(void *arg);
 void vfio_message_clear(struct vfio_message *message);
 
 /* ---- messages.c ---- */
@@ -253,8 +253,8 @@ uint16_t vfio_interrupts_feature(struct plx_nvmf_request *request, bool is_set, 
 struct vfio_cq *vfio_cq_create(struct vfio_session *session, uint16_t id, uint32_t entries);
 struct vfio_sq *vfio_sq_create(struct vfio_cq *cq, uint32_t entries);
 int vfio_admin_init(struct vfio_session *session);
-/* On the queue's reactor, while a task waits: takes up the session's present state. */
-void vfio_cq_refresh(void *cq);
+/* On the reactor of the queue `arg`, while a task waits: takes up the session's present state. */
+void vfio_cq_refresh(void *arg);
 void vfio_queues_refresh(struct vfio_session *session);
 /* False if the admin queue's registers make no sense. */
 bool vfio_queues_enable(struct vfio_session *session);

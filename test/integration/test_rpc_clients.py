@@ -69,7 +69,8 @@ def sample_lines(parser):
     """For each flag, a command line that has it and whatever is required."""
 
     def words(action, flag=()):
-        return [*flag, *([] if action.nargs == 0 else [str(next(iter(action.choices or "7")))])]
+        samples = action.choices or ["7=7" if action.dest.startswith("config") else "7"]
+        return [*flag, *([] if action.nargs == 0 else [str(next(iter(samples)))])]
 
     actions = [action for action in parser._actions if action.dest != "help"]
     needed = [action for action in actions if action.required or not action.option_strings]
@@ -119,7 +120,9 @@ def test_spdks_client_and_ours_read_every_flag_alike():
                 differences.append(f"{name} {words}: refused")
                 continue
             theirs = {known.get(path, path): value for path, value in sent.items()}
-            if sent.keys() - known.keys() or any(theirs.get(p) != ours[p] for p in ours):
+            # A map's keys are the user's to choose.
+            unknown = [path for path in sent if not {path, path[:-1]} & known.keys()]
+            if unknown or any(theirs.get(p) != ours[p] for p in ours):
                 differences.append(f"{name} {words}: {ours} != {sent}")
     assert not differences, "\n".join(differences)
     assert compared > 500

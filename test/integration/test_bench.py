@@ -89,5 +89,5 @@ def test_tcpload_notices_a_disk_that_forgets(nvmf_tgt, build):
 def test_takeover_reports_the_longest_wait(bench, build, size):
     small = ["-v2", "-c2", "-b16", "-n1"]
     lines = bench("takeover", build / "bin", "-w", size("^vms$", "."), *small).splitlines()
-    assert len(lines) == size(1, 6)
+    assert len(lines) == size(1, 7)
     assert all(re.match(r"\S+ +longest [\d.]+ ms .* pause [\d.]+ ms", line) for line in lines)

@@ -5,6 +5,7 @@ import pytest
 from harness import nvme_command as nvme
 from harness.initiator import NQN, RECONNECTS, Initiator, VerifiedLoad
 from harness.tcp_target import check_round_trip
+from harness.vfio_user import export_vfio_user
 
 UUID = "6f1d2a52-90b7-4d0c-8a55-0c7e5b1a7d03"
 
@@ -53,6 +54,19 @@ def test_io_waits_for_a_target_that_has_room_for_only_one_controller(remote, nvm
     with initiator.queue() as queue, VerifiedLoad(queue) as load:
         nvmf_tgt.take_over()
         load.progress()
+
+
+def test_a_drive_is_attached_again_only_after_the_commit(remote, nvmf_tgt):
+    remote.nvmf_create_transport(trtype="VFIOUSER")
+    initiator, path = Initiator(nvmf_tgt), export_vfio_user(remote, NQN, "ram")
+    nvmf_tgt.bdev_nvme_attach_controller(name="Nvme0", trtype="VFIOUSER", traddr=str(path))
+    with initiator.queue() as queue, VerifiedLoad(queue) as load:
+        nvmf_tgt.kill_successor_at("imported")
+        load.progress()
+        assert "is connected again" not in nvmf_tgt.log
+        nvmf_tgt.take_over()
+        load.progress()
+    assert "will be shut down and attached again, while its I/O waits" in nvmf_tgt.log
 
 
 def test_a_failed_takeover_leaves_the_connection_alone(remote, nvmf_tgt):

@@ -41,7 +41,7 @@ struct plx_outcome {
 /* Whose request it was, and what it asked for. A name may be NULL. */
 struct plx_slow_details {
 	const char *protocol; /* a constant, such as "TCP" */
-	const char *client;   /* a host's NQN, or a vhost controller */
+	const char *client;   /* a host's NQN, a vhost controller or a VM's socket */
 	const char *subsystem, *bdev;
 	uint32_t queue;
 	uint64_t offset_blocks, num_blocks;

@@ -74,3 +74,6 @@ json_t *plx_nvmf_drive_describe_namespaces(const struct plx_nvmf_drive *drive);
 json_t *plx_nvmf_drive_describe_hosts(const struct plx_nvmf_drive *drive);
 /* Those that have left count too, until their last I/O has ended, unless `only_present`. */
 unsigned plx_nvmf_drive_count_hosts(const struct plx_nvmf_drive *drive, bool only_present);
+/* Adds all that its hosts have done to `sum`, and returns their I/O queues. Its owner reports it.
+ */
+unsigned plx_nvmf_drive_add_meters(const struct plx_nvmf_drive *drive, struct plx_meter *sum);

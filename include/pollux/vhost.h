@@ -97,6 +97,8 @@ struct plx_vhost_type {
 	 */
 	json_t *(*describe_sessions)(struct plx_vhost_controller *controller);
 	unsigned (*count_sessions)(struct plx_vhost_controller *controller, bool only_present);
+	/* Likewise. Adds all that its VMs have done to `sum`, and returns their queues. */
+	unsigned (*add_meters)(struct plx_vhost_controller *controller, struct plx_meter *sum);
 
 	/* ---- In a control task, with the controller locked. These may yield. ---- */
 

@@ -32,7 +32,9 @@ static __attribute__((cold)) void record_slow(const struct plx_nvmf_request *req
 	bool has_range = request->command->moves_blocks || sqe->opcode == PLX_NVME_IO_WRITE_ZEROES;
 	struct plx_slow_details details = {
 		.protocol = queue->port->transport->ops->name,
-		.client = queue->controller->hostnqn,
+		/* A VM's NQN is made up for it; its socket is what the operator knows. */
+		.client = queue->port->transport->ops->pci ? queue->port->address.traddr
+							   : queue->controller->hostnqn,
 		.subsystem = queue->controller->subsystem->nqn,
 		.bdev = bdev_name_of(request),
 		.queue = queue->qid,

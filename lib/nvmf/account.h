@@ -13,3 +13,6 @@ static inline void nvmf_account_answer(const struct plx_nvmf_request *request, u
 /* In a control task, before the object is freed. */
 void nvmf_account_retire_queue(const struct plx_nvmf_queue *queue);
 void nvmf_account_forget_subsystem(const struct nvmf_subsystem *subsystem);
+
+/* In a control task. Adds all that its hosts have done to `sum`, and returns their I/O queues. */
+unsigned nvmf_account_add_subsystem(const struct nvmf_subsystem *subsystem, struct plx_meter *sum);

@@ -1,4 +1,5 @@
 /* Drives: a subsystem, a transport and a listener in one, which another component owns. */
+#include "account.h"
 #include "pci.h"
 
 enum { MAX_NAMESPACES = 32, MAX_QUEUE_ENTRIES = 1024, MAX_ADMIN_ENTRIES = 4096 };
@@ -171,6 +172,11 @@ json_t *plx_nvmf_drive_describe_hosts(const struct plx_nvmf_drive *drive)
 	plx_list_for_each(struct nvmf_controller, controller, &drive->subsystem->controllers, link)
 		json_array_append_new(list, describe_host(controller));
 	return list;
+}
+
+unsigned plx_nvmf_drive_add_meters(const struct plx_nvmf_drive *drive, struct plx_meter *sum)
+{
+	return nvmf_account_add_subsystem(drive->subsystem, sum);
 }
 
 unsigned plx_nvmf_drive_count_hosts(const struct plx_nvmf_drive *drive, bool only_present)

@@ -79,7 +79,7 @@ static void count_controller(const struct nvmf_controller *controller)
 
 	if (!account)
 		return;
-	present_count += !account->controllers++;
+	present_count += !account->controllers++ && !account->subsystem->is_drive;
 	account->live_controllers += controller->admin != NULL;
 	account->queues += controller->io_queue_count;
 	plx_list_for_each(struct plx_nvmf_queue, queue, &controller->queues, controller_link)
@@ -91,6 +91,7 @@ static void take_census(void)
 {
 	present_count = 0;
 	plx_list_for_each(struct account, account, &accounts, link) {
+		present_count += account->subsystem->is_drive; /* it is kept while its VM is away */
 		account->total = account->retired;
 		account->controllers = account->live_controllers = account->queues = 0;
 	}
@@ -101,7 +102,8 @@ static void take_census(void)
 			count_controller(controller);
 	}
 	plx_list_for_each_safe(struct account, account, &accounts, link) {
-		if (account_count > present_count + MAX_ABSENT_HOSTS)
+		if (account_count > present_count + MAX_ABSENT_HOSTS &&
+		    !account->subsystem->is_drive)
 			close_account(account);
 	}
 }
@@ -126,6 +128,23 @@ void nvmf_account_forget_subsystem(const struct nvmf_subsystem *subsystem)
 		if (account->subsystem == subsystem)
 			close_account(account);
 	}
+}
+
+unsigned nvmf_account_add_subsystem(const struct nvmf_subsystem *subsystem, struct plx_meter *sum)
+{
+	unsigned queues = 0;
+
+	plx_list_for_each(struct account, account, &accounts, link) {
+		if (account->subsystem == subsystem)
+			plx_meter_add(sum, &account->retired);
+	}
+	plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link) {
+		queues += controller->io_queue_count;
+		plx_list_for_each(struct plx_nvmf_queue, queue, &controller->queues,
+				  controller_link)
+			plx_meter_add(sum, &queue->meter);
+	}
+	return queues;
 }
 
 static void collect_subsystem(struct plx_scrape *scrape, const struct nvmf_subsystem *subsystem)
@@ -158,10 +177,14 @@ static void collect_host(struct plx_scrape *scrape, const struct account *accoun
 static void collect_target(struct plx_scrape *scrape)
 {
 	take_census();
-	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link)
-		collect_subsystem(scrape, subsystem);
-	plx_list_for_each(struct account, account, &accounts, link)
-		collect_host(scrape, account);
+	plx_list_for_each(struct nvmf_subsystem, subsystem, &nvmf_target.subsystems, link) {
+		if (!subsystem->is_drive)
+			collect_subsystem(scrape, subsystem);
+	}
+	plx_list_for_each(struct account, account, &accounts, link) {
+		if (!account->subsystem->is_drive)
+			collect_host(scrape, account);
+	}
 }
 
 PLX_COLLECTOR(collect_target);

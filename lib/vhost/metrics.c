@@ -37,11 +37,14 @@ void plx_vhost_account(const struct plx_vhost_request *request, struct plx_outco
 		record_slow(request->queue, outcome, io);
 }
 
-static void collect_controller(struct plx_scrape *scrape, const struct vhost_controller *controller)
+static void collect_controller(struct plx_scrape *scrape, struct vhost_controller *controller)
 {
+	const struct plx_vhost_type *type = controller->public.type;
 	struct plx_meter total = controller->retired;
 	struct plx_labels labels;
-	uint64_t queues = 0;
+	uint64_t queues = type->add_meters ? type->add_meters(&controller->public, &total) : 0;
+	uint64_t sessions = type->count_sessions ? type->count_sessions(&controller->public, false)
+						 : controller->session_count;
 
 	plx_list_for_each(struct plx_vhost_queue, queue, &controller->public.queues, link) {
 		plx_meter_add(&total, &queue->meter);
@@ -49,9 +52,9 @@ static void collect_controller(struct plx_scrape *scrape, const struct vhost_con
 	}
 	labels.bytes = 0;
 	plx_labels_add(&labels, "vm", controller->public.name);
-	plx_labels_add(&labels, "type", controller->public.type->name);
+	plx_labels_add(&labels, "type", type->name);
 	plx_scrape_add_meter(scrape, &vm_metrics, &labels, &total);
-	plx_scrape_add(scrape, &vm_sessions, &labels, controller->session_count);
+	plx_scrape_add(scrape, &vm_sessions, &labels, sessions);
 	plx_scrape_add(scrape, &vm_queues, &labels, queues);
 }
 

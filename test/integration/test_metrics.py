@@ -143,6 +143,19 @@ def test_vms_are_counted_across_sessions(target, port, bdev):
         assert seconds >= 2 * 0.0014 if bdev == "slow" else seconds == 0
 
 
+def test_a_vhost_nvme_vm_is_counted_under_its_own_name(target, port, build):
+    daemon, hosts = target.daemon, len(scrape(port).series("host_queues"))
+    daemon.bdev_null_create(name="drive", num_blocks=64, block_size=512)
+    daemon.vhost_create_nvme_controller(ctrlr="nvme", io_queues=2)
+    daemon.vhost_nvme_controller_add_ns(ctrlr="nvme", bdev_name="drive")
+    argv = [build / "bin/nvme_perf", "--no-huge", "-r", f"trtype:VFIOUSER traddr:{daemon.dir}/nvme"]
+    subprocess.run([*argv, "-q", "4", "-o", "512", "-w", "read", "-d", "100"], check=True)
+    assert scrape(port)("vm_requests_total", vm="nvme", type="nvme", op="read") == 100
+    wait_for(lambda: not scrape(port)("vm_sessions", vm="nvme"))
+    assert scrape(port)("vm_bytes_total", vm="nvme") == 100 * 512
+    assert len(scrape(port).series("host_queues")) == hosts
+
+
 def test_paths_show_their_states(target, port):
     daemon, nqn = target.daemon, NQN + ".paths"
     daemon.bdev_null_create(name="far", num_blocks=64, block_size=512)

@@ -47,6 +47,13 @@ static unsigned count_sessions(struct plx_vhost_controller *controller, bool onl
 	return drive ? plx_nvmf_drive_count_hosts(drive, only_present) : 0;
 }
 
+static unsigned add_meters(struct plx_vhost_controller *controller, struct plx_meter *sum)
+{
+	const struct plx_nvmf_drive *drive = own_of(controller)->drive;
+
+	return drive ? plx_nvmf_drive_add_meters(drive, sum) : 0;
+}
+
 static void save(struct plx_vhost_controller *controller, json_t *calls)
 {
 	const struct nvme_controller *own = own_of(controller);
@@ -93,6 +100,7 @@ static const struct plx_vhost_type nvme_type = {
 	.destroy = destroy,
 	.describe_sessions = describe_sessions,
 	.count_sessions = count_sessions,
+	.add_meters = add_meters,
 };
 
 json_t *rpc_vhost_create_nvme_controller(const struct rpc_vhost_create_nvme_controller *params,

@@ -104,6 +104,7 @@ def test_spdks_client_and_ours_read_every_flag_alike():
             for path, param in flattened(method.params, ())
             for spelling in (param.name, *param.legacy)
         }
+        maps = {path for path, param in flattened(method.params, ()) if param.type == "map"}
         for words in sample_lines(parser):
             client = mock.MagicMock()
             # It refuses the sample value for a few flags.
@@ -121,7 +122,7 @@ def test_spdks_client_and_ours_read_every_flag_alike():
                 continue
             theirs = {known.get(path, path): value for path, value in sent.items()}
             # A map's keys are the user's to choose.
-            unknown = [path for path in sent if not {path, path[:-1]} & known.keys()]
+            unknown = [path for path in sent if path not in known and path[:-1] not in maps]
             if unknown or any(theirs.get(p) != ours[p] for p in ours):
                 differences.append(f"{name} {words}: {ours} != {sent}")
     assert not differences, "\n".join(differences)

@@ -132,7 +132,9 @@ static void deadline_passed(struct plx_timer *timer)
 
 void nvmf_queue_extend_deadline(struct plx_nvmf_queue *queue)
 {
-	if (queue->deadline_us && queue->state != NVMF_QUEUE_CLOSED && !queue->is_paused)
+	/* A host can send no Keep Alive until it has authenticated, which has its own deadline. */
+	if (queue->deadline_us && queue->state != NVMF_QUEUE_CLOSED && !queue->is_paused &&
+	    !queue->is_locked)
 		plx_timer_start(&queue->deadline, queue->deadline_us);
 	else
 		plx_timer_stop(&queue->deadline);

@@ -30,6 +30,7 @@ def run(guest, start_module_daemon, size):
     # The emulated guest takes seconds over the largest group.
     daemon.nvmf_set_config(dhchap_dhgroups=[size("ffdhe2048", "ffdhe8192")])
     daemon.framework_start_init()
+    daemon.nvmf_create_transport(trtype="TCP", min_kato=60000)
     plain = Subsystem(daemon, dhchap_key=SECRET, dhchap_ctrlr_key=CTRL_SECRET)
     secure = Subsystem(daemon, psk=PSK)
     both = Subsystem(daemon, secure.port, psk=PSK, dhchap_key=SECRET)

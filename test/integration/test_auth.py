@@ -311,7 +311,10 @@ def test_limits_on_hashes_groups_and_time(start_daemon):
     subsystem = Subsystem(daemon, dhchap_key=KEY)
     secure = Subsystem(daemon, psk=KEY)
     with daemon.no_leaks(), subsystem.connect(Host(KEY, groups=range(6))) as passed:
-        with subsystem.connect(enable=False) as silent, Connection(secure.port) as mute:
+        with (
+            subsystem.connect(enable=False, kato_ms=100) as silent,
+            Connection(secure.port) as mute,
+        ):
             auth = subsystem.queues()[0]["auth"]
             assert (auth["digest"], auth["dhgroup"]) == ("sha384", "ffdhe3072")
             assert refusal(lambda: subsystem.connect(Host(KEY, None, [1], [1]))) == dhchap.NO_HASH
@@ -321,4 +324,8 @@ def test_limits_on_hashes_groups_and_time(start_daemon):
                 for connection in (silent.admin, mute, stalled):
                     connection.wait_closed()
         daemon.wait_for_log("did not authenticate in time")
+        assert "no Keep Alive" not in daemon.log
+        with subsystem.connect(Host(KEY, groups=[1]), enable=False, kato_ms=100) as lapsed:
+            lapsed.admin.wait_closed()
+        daemon.wait_for_log("no Keep Alive")
         check_round_trip(passed.io_queue())

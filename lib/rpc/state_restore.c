@@ -124,7 +124,8 @@ static void replay(json_t *call)
 
 	plx_uuid_parse(&seed, json_string_value(json_object_get(call, "seed")));
 	json_t *result =
-		method ? state_invoke(method, json_object_get(call, "params"), &seed, &error) : NULL;
+		method ? state_invoke(method, json_object_get(call, "params"), &seed, &error)
+		       : NULL;
 	if (!result)
 		plx_log_notice("%.100s was under way when the last daemon ended, and fails now: %s",
 			       name, error.hint);
@@ -198,10 +199,11 @@ static int move_to(const char *path, struct plx_error *error)
 	if (lock(path, error))
 		return error->code;
 	if (!access(path, F_OK))
-		return plx_fail(error, -EEXIST, "already_exists", STATE_FIELD,
-				"The running daemon does not use the state file %s, and taking over "
-				"would replace it. Remove it, or name another.",
-				path);
+		return plx_fail(
+			error, -EEXIST, "already_exists", STATE_FIELD,
+			"The running daemon does not use the state file %s, and taking over "
+			"would replace it. Remove it, or name another.",
+			path);
 	return 0;
 }
 

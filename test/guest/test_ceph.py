@@ -16,8 +16,12 @@ import pytest
 
 from harness import ROOT, free_port, unavailable, wait_for
 from harness import nvme_command as nvme
+from harness import virtio_blk as blk
 from harness.ceph import running_ceph
+from harness.guest_memory import PAGE, Region
 from harness.nvme_tcp import Controller
+from harness.vhost_user import FrontEnd
+from harness.virtqueue import Buffer
 
 NQN = "nqn.2016-06.io.spdk:ceph"
 MIB = 1 << 20
@@ -120,6 +124,33 @@ def test_fua_and_flush_get_past_a_write_back_cache(gateway, ceph):
         queue.check(nvme.write(0, b"b" * 4096, fua=True))
         gateway.kill()
     assert ceph.export(image)[:4096] == b"b" * 4096
+
+
+def test_a_vm_uses_an_image_and_cannot_crash_cephs_threads(start_daemon, ceph):
+    daemon, image, data = start_daemon("vhost", env=ceph.env), ceph.image(1), noise(8192)
+    daemon.vhost_create_blk_controller(ctrlr="vm", dev_name=daemon.bdev_rbd_create(**disk(image)))
+    with FrontEnd(daemon.dir / "vm") as vm:
+        doomed = vm.add_region(Region(1 << 40, PAGE))
+        drive = blk.Disk(vm.start_queue())
+        drive.write(1, data[:100], data[100:5000], data[5000:])
+        assert drive.read(1, 7, 8000, 185) == data == ceph.export(image)[512 : 512 + 8192]
+        os.ftruncate(doomed.fd, 0)
+        drive.submit(blk.IN, writable=[Buffer(1 << 40, PAGE)])
+        vm.wait_until_closed()
+    daemon.wait_for_log("memory was truncated")
+
+
+@pytest.mark.parametrize("config", [{}, WRITE_BACK], ids=["uncached", "cached"])
+def test_more_io_than_ceph_lets_in_flight_finishes(ceph, build, tmp_path, config):
+    """Its throttles block the threads that also deliver completions."""
+    tight = {"objecter_inflight_ops": "8", "librados_thread_count": "1", **config}
+    params = disk(ceph.image(4), config=ceph.options() | tight)
+    calls = [{"method": "bdev_rbd_create", "params": params}]
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]}))
+    argv = [build / "bin/bdevperf", "-c", path, "-q256", "-o4096", "-wverify", "-d2000", "-t100"]
+    argv += ["--fua", "--no-huge", "--no-rpc-server", "--disable-cpumask-locks"]
+    subprocess.run(argv, check=True, timeout=120)
 
 
 def test_two_gateways_share_an_identity_and_compare_and_write(start_gateway, ceph, size):
@@ -241,7 +272,9 @@ def test_keys_are_in_the_state_file_and_in_no_reply(start_daemon, ceph, tmp_path
     daemon = start_daemon("nvmf_tgt", "--state", tmp_path / "state", "-L", "all")
     options = ceph.options()
     daemon.bdev_rbd_register_cluster(name="a", user_id="admin", config_param=options)
-    daemon.bdev_rbd_register_cluster(name="b", config_file=str(ceph.conf), key_file=str(ceph.keyring))
+    daemon.bdev_rbd_register_cluster(
+        name="b", config_file=str(ceph.conf), key_file=str(ceph.keyring)
+    )
     daemon.bdev_rbd_create(**disk(ceph.image(), cluster_name="a"))
     spaced = {"mon host": options["mon_host"], " key ": options["key"]}
     daemon.bdev_rbd_create(**disk(ceph.image(), config=spaced))
@@ -325,7 +358,7 @@ def test_cephs_threads_keep_off_the_reactors_core(start_gateway, ceph):
         threads = list(Path(f"/proc/{daemon.pid}/task").iterdir())
         names = {int(thread.name): (thread / "comm").read_text() for thread in threads}
         own = [tid for tid, name in names.items() if re.match("msgr-|io_context|safe_timer", name)]
-        assert len(own) > 3
+        assert len(own) > 2
         return set().union(*map(os.sched_getaffinity, own))
 
     usual, told = start_gateway("-m", "0x1"), start_gateway("-m", "0x1")
@@ -402,6 +435,7 @@ def first_of_two_free_ports():
             return port
 
 
+@pytest.mark.full
 def test_the_demo_serves_through_two_gateways_and_cleans_up(ceph, build, tmp_path_factory):
     scratch, port = tmp_path_factory.mktemp("d"), first_of_two_free_ports()
     done = subprocess.run(

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <pollux/rpc_state.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,7 +59,8 @@ bool cluster_remove_keys(json_t *params, const char *map)
 	const char *name;
 	void *next;
 
-	json_object_foreach_safe(options, next, name, value) {
+	json_object_foreach_safe(options, next, name, value)
+	{
 		if (is_option(name, "key"))
 			json_object_del(options, name);
 	}
@@ -158,15 +160,35 @@ static int read_options_file(struct cluster *cluster, struct plx_error *error)
 			      path ? " " : "", path ?: "");
 }
 
+/* More threads than CPUs only switch more: on one CPU, that is a quarter of the cost of an I/O. */
+static void fit_threads_to_cpus(rados_t rados)
+{
+	static const char *const counts[] = { "ms_async_op_threads", "librados_thread_count" };
+	char text[32];
+	cpu_set_t cpus;
+
+	if (sched_getaffinity(0, sizeof(cpus), &cpus))
+		return;
+	for (size_t i = 0; i < PLX_COUNT_OF(counts); i++) {
+		if (ceph.rados_conf_get(rados, counts[i], text, sizeof(text)) ||
+		    strtol(text, NULL, 10) <= CPU_COUNT(&cpus))
+			continue;
+		snprintf(text, sizeof(text), "%d", CPU_COUNT(&cpus));
+		ceph.rados_conf_set(rados, counts[i], text);
+	}
+}
+
 static int set_options(struct cluster *cluster, struct plx_error *error)
 {
 	const struct plx_rpc_map *options = &cluster->params->config_param;
 	const char *key_file = cluster->params->key_file;
 
+	fit_threads_to_cpus(cluster->rados);
 	for (size_t i = 0; i < PLX_COUNT_OF(own_options); i++)
 		ceph.rados_conf_set(cluster->rados, own_options[i].name, own_options[i].value);
 	for (size_t i = 0; i < options->count; i++) {
-		int code = ceph.rados_conf_set(cluster->rados, options->keys[i], options->values[i]);
+		int code =
+			ceph.rados_conf_set(cluster->rados, options->keys[i], options->values[i]);
 
 		if (code)
 			return plx_fail(error, -EINVAL, "bad_value", options_field(cluster),
@@ -253,9 +275,8 @@ int cluster_connect(struct cluster *cluster, struct plx_error *error)
 	cluster->is_connected = !code;
 	if (code != -ETIMEDOUT)
 		return code;
-	plx_error_set(error, code, "monitor_silent", NULL,
-		      "No Ceph monitor at %s answered within %u s.",
-		      *cluster->monitors ? cluster->monitors : "the given address",
-		      cluster->timeout_s);
+	plx_error_set(
+		error, code, "monitor_silent", NULL, "No Ceph monitor at %s answered within %u s.",
+		*cluster->monitors ? cluster->monitors : "the given address", cluster->timeout_s);
 	return code;
 }

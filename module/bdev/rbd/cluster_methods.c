@@ -25,9 +25,10 @@ struct cluster *cluster_find(const char *name, const char *field, struct plx_err
 		plx_error_set(error, -EAGAIN, "connecting", field,
 			      "The Ceph cluster '%s' is still connecting.", name);
 	else
-		plx_error_set(error, -ENOENT, "not_found", field,
-			      "There is no Ceph cluster '%s'. bdev_rbd_get_clusters_info lists them.",
-			      name);
+		plx_error_set(
+			error, -ENOENT, "not_found", field,
+			"There is no Ceph cluster '%s'. bdev_rbd_get_clusters_info lists them.",
+			name);
 	return NULL;
 }
 

@@ -68,7 +68,8 @@ int ceph_load(struct plx_error *error);
 struct cluster;
 
 struct job_ops {
-	/* In a task of its own, on the cluster's CPUs: the threads that Ceph starts inherit them. */
+	/* In a task of its own, on the cluster's CPUs: the threads that Ceph starts inherit them.
+	 */
 	int (*work)(void *arg, struct plx_error *error);
 	/* Drops the reference that the caller took for the job, however late that is. May yield. */
 	void (*release)(void *arg);
@@ -122,7 +123,8 @@ struct disk {
 	/* Follows the image's size. */
 	uint64_t watch;
 	struct plx_task refresh;
-	_Atomic unsigned updates; /* that `refresh` has yet to see; it is running if there are any */
+	_Atomic unsigned
+		updates; /* that `refresh` has yet to see; it is running if there are any */
 	bool is_watching;
 
 	/* Counted only with a cache, which a takeover must empty. */
@@ -140,8 +142,8 @@ int image_grow(struct disk *disk, uint64_t bytes, struct plx_error *error);
 void image_close(struct disk *disk);
 /* The last reference closes the image and frees the disk. */
 void disk_put(struct disk *disk);
-/* From any thread: has the image's size looked at again. */
-void image_note_update(void *disk);
+/* From any thread: has the size of the disk `arg` looked at again. */
+void image_note_update(void *arg);
 
 /* ---- safety.c ---- */
 

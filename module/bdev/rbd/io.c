@@ -74,7 +74,8 @@ static enum plx_io_status status_of(const struct disk *disk, ssize_t result)
 	case -EROFS:
 		return PLX_IO_READ_ONLY;
 	default:
-		plx_log_limited(PLX_LOG_ERROR, "I/O to the image %s/%s failed: %s", IMAGE_NAME(disk),
+		plx_log_limited(PLX_LOG_ERROR, "I/O to the image %s/%s failed: %s",
+				IMAGE_NAME(disk),
 				result == -ESHUTDOWN ? "Ceph has blocklisted this client"
 						     : strerror((int)-result));
 		return PLX_IO_FAILED;
@@ -143,9 +144,9 @@ static ssize_t start(const struct disk *disk, struct plx_bdev_io *io, struct req
 	switch (io->type) {
 	case PLX_IO_READ:
 		request->buffer = malloc(bytes);
-		return request->buffer
-			       ? ceph.rbd_aio_read(image, offset, bytes, request->buffer, completion)
-			       : -ENOMEM;
+		return request->buffer ? ceph.rbd_aio_read(image, offset, bytes, request->buffer,
+							   completion)
+				       : -ENOMEM;
 	case PLX_IO_WRITE:
 		return ceph.rbd_aio_writev(image, io->iov, (int)io->iov_count, offset, completion);
 	case PLX_IO_FLUSH:
@@ -155,7 +156,8 @@ static ssize_t start(const struct disk *disk, struct plx_bdev_io *io, struct req
 	case PLX_IO_WRITE_ZEROES:
 		return ceph.rbd_aio_write_zeroes(
 			image, offset, bytes, completion,
-			io->flags & PLX_IO_MAY_UNMAP ? 0 : RBD_WRITE_ZEROES_FLAG_THICK_PROVISION, 0);
+			io->flags & PLX_IO_MAY_UNMAP ? 0 : RBD_WRITE_ZEROES_FLAG_THICK_PROVISION,
+			0);
 	default:
 		return ceph.rbd_aio_compare_and_write(image, offset, bytes, io->iov[0].iov_base,
 						      io->iov[1].iov_base, completion,

@@ -29,6 +29,7 @@ int ceph_load(struct plx_error *error)
 	if (is_loaded)
 		return 0;
 	return plx_fail(error, -ENOTSUP, "no_ceph_library", NULL,
-			"Cannot load Ceph's " LIBRARY " (%s). Install librbd1, of Ceph 16 or later.",
+			"Cannot load Ceph's " LIBRARY
+			" (%s). Install librbd1, of Ceph 16 or later.",
 			dlerror());
 }

@@ -94,7 +94,8 @@ int image_check_safety(struct disk *disk, struct plx_error *error)
 		code = plx_fail_errno(error, NULL, "Cannot read the options of the image %s/%s",
 				      IMAGE_NAME(disk));
 	} else {
-		code = check_options(disk, &options, error) ?: check_features(disk, features, error);
+		code = check_options(disk, &options, error)
+			       ?: check_features(disk, features, error);
 		ceph.rbd_config_image_list_cleanup(options.items, options.count);
 	}
 	free(options.items);

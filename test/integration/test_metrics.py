@@ -14,7 +14,16 @@ from harness import ROOT, free_port, wait_for
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
 from harness.initiator import RECONNECTS, Initiator
-from harness.metrics import PROMETHEUS, Metrics, connect, exchange, fetch, metrics_of, scrape, trickle
+from harness.metrics import (
+    PROMETHEUS,
+    Metrics,
+    connect,
+    exchange,
+    fetch,
+    metrics_of,
+    scrape,
+    trickle,
+)
 from harness.nvme_tcp import Controller
 from harness.tcp_target import DELAYED, NQN, RAM, TcpTarget, two_cores
 from harness.vhost_user import FrontEnd

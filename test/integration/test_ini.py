@@ -39,6 +39,10 @@ def test_every_kind_of_disk_and_export(start_with, tmp_path):
           name vhost.1   # in any case
           Dev = EE_Null0
           ReadOnly yes
+        [VhostNvme0]
+          Name vhost.2
+          NumberOfQueues 2
+          Namespace Null1
         [Subsystem1]
           NQN {NQN}
           Listen TCP 127.0.0.1:{port}
@@ -68,6 +72,7 @@ def test_every_kind_of_disk_and_export(start_with, tmp_path):
           BlockSize 4096
         [Null]
           Dev Null0 8192
+          Dev Null1 1 4096
         [AIO]
           AIO "{file}" File 512
         [Pmem]
@@ -75,7 +80,7 @@ def test_every_kind_of_disk_and_export(start_with, tmp_path):
     """)
     assert sizes(daemon) == {
         **dict.fromkeys(("Malloc0", "Malloc1"), (1024, 4096)),
-        **dict.fromkeys(("Malloc0p0", "Malloc0p1"), (256, 4096)),
+        **dict.fromkeys(("Malloc0p0", "Malloc0p1", "Null1"), (256, 4096)),
         **dict.fromkeys(("Null0", "EE_Null0"), (1 << 24, 512)),
         "File": (2048, 512),
     }
@@ -93,6 +98,7 @@ def test_every_kind_of_disk_and_export(start_with, tmp_path):
     backends = {c["ctrlr"]: c["backend_specific"] for c in daemon.vhost_get_controllers()}
     assert [target["scsi_dev_num"] for target in backends["vhost.0"]["scsi"]] == [0, 5]
     assert backends["vhost.1"]["block"]["readonly"]
+    assert "Null1" in str(backends["vhost.2"])
     assert (daemon.dir / "vhost.0").is_socket()
     assert "AcceptorPollRate in [Nvmf] has no effect" in daemon.log
 

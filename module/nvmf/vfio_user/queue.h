@@ -57,6 +57,7 @@ struct vfio_cq {
 	struct vfio_session *session;
 	struct plx_list sqs;
 	const struct plx_guest_map *map;
+	struct plx_guest_region recent; /* the last writable one that had data; empty at first */
 	const _Atomic bool *has_lost_memory;
 	struct plx_nvme_cqe *ring; /* NULL while nothing may be posted */
 	struct vfio_doorbell head;

@@ -28,6 +28,7 @@ void vfio_cq_refresh(void *arg)
 	struct vfio_session *session = cq->session;
 
 	cq->map = session->map;
+	cq->recent.bytes = 0;
 	cq->route = vfio_interrupts_route(cq);
 	cq->head = find_doorbell(session, 2 * cq->id + 1);
 	cq->room = 0;

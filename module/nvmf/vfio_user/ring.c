@@ -171,7 +171,7 @@ void vfio_request_complete(struct plx_nvmf_request *request, uint16_t status)
 /* ---- Submission ---- */
 
 /* The usual data pointer: one PRP, into memory that may be written. */
-ALWAYS_INLINE bool find_one_page(struct vfio_request *request, const struct plx_guest_map *map)
+ALWAYS_INLINE bool find_one_page(struct vfio_cq *cq, struct vfio_request *request)
 {
 	const struct plx_nvme_sqe *sqe = &request->nvmf.sqe;
 	uint32_t bytes = request->nvmf.length;
@@ -181,16 +181,20 @@ ALWAYS_INLINE bool find_one_page(struct vfio_request *request, const struct plx_
 		return false;
 
 	/* Regions are made of whole pages. */
-	const struct plx_guest_region *region = plx_guest_find(map, sqe->prp1);
-	if (plx_unlikely(!region || region->is_read_only))
-		return false;
+	if (plx_unlikely(sqe->prp1 - cq->recent.guest_address >= cq->recent.bytes)) {
+		const struct plx_guest_region *region = plx_guest_find(cq->map, sqe->prp1);
+
+		if (!region || region->is_read_only)
+			return false;
+		cq->recent = *region;
+	}
 	request->iov[0] =
-		(struct iovec){ region->host + (sqe->prp1 - region->guest_address), bytes };
+		(struct iovec){ cq->recent.host + (sqe->prp1 - cq->recent.guest_address), bytes };
 	request->iov_count = 1;
 	return true;
 }
 
-ALWAYS_INLINE uint16_t prepare(struct vfio_request *request, const struct plx_guest_map *map)
+ALWAYS_INLINE uint16_t prepare(struct vfio_cq *cq, struct vfio_request *request)
 {
 	uint16_t status = plx_nvmf_request_prepare(&request->nvmf);
 
@@ -198,9 +202,9 @@ ALWAYS_INLINE uint16_t prepare(struct vfio_request *request, const struct plx_gu
 		return status;
 	if (request->nvmf.direction == PLX_NVME_TO_HOST)
 		request->nvmf.io.flags |= PLX_IO_OWN_BUFFER;
-	if (plx_likely(request->nvmf.length && find_one_page(request, map)))
+	if (plx_likely(request->nvmf.length && find_one_page(cq, request)))
 		return PLX_NVME_SUCCESS;
-	status = vfio_data_find(request, map);
+	status = vfio_data_find(request, cq->map);
 	return status ? plx_nvmf_request_fail(&request->nvmf, status) : PLX_NVME_SUCCESS;
 }
 
@@ -271,7 +275,7 @@ static bool serve(struct vfio_cq *cq, struct vfio_sq *sq, uint32_t tail)
 	unsigned count = fetch(sq, tail, batch), ready_count = 0;
 
 	for (unsigned i = 0; i < count; i++) {
-		uint16_t status = prepare(batch[i], cq->map);
+		uint16_t status = prepare(cq, batch[i]);
 
 		if (plx_likely(!status))
 			batch[ready_count++] = batch[i];

@@ -122,8 +122,8 @@ void pcie_ctrlr_finish(struct pcie_ctrlr *pcie);
 
 /* ---- pcie_queue.c, on the reactor ---- */
 
-void pcie_queue_start(void *queue);
-void pcie_queue_stop(void *queue);
+void pcie_queue_start(void *arg);
+void pcie_queue_stop(void *arg);
 void pcie_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 		 const struct plx_nvme_call *call);
 void pcie_post(struct pcie_qpair *queue, const struct nvme_slot *slot,

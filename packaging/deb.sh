@@ -7,8 +7,7 @@ source scripts/common.sh
 build=$1 version=$2
 # debhelper writes beside debian/ and above it, so it gets a tree of its own.
 tree=$build/deb/pollux
-command -v dpkg-checkbuilddeps >/dev/null && dpkg-checkbuilddeps packaging/debian/control ||
-	die "run scripts/pkgdep.sh --deb first"
+dpkg-checkbuilddeps packaging/debian/control || die "run scripts/pkgdep.sh --deb first"
 rm -rf "$build/deb"
 mkdir -p "$tree"
 cp -r packaging/debian "$tree"

@@ -75,7 +75,8 @@ finish() {
 		((status == 0)) || cat "$work/log" >&2
 	fi
 	while ((${#helpers[@]})); do
-		kill "${helpers[-1]}" 2>/dev/null && wait "${helpers[-1]}" || true
+		kill "${helpers[-1]}" 2>/dev/null || true
+		wait "${helpers[-1]}" || true
 		unset 'helpers[-1]'
 	done
 	rm -rf "$work"

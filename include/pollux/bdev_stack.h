@@ -84,4 +84,4 @@ int plx_bdev_stack_add(struct plx_bdev_stack *stack, const struct plx_bdev_layer
 /* ---- On the channel's reactor ---- */
 
 /* Passes an I/O to the base, and answers as `submit` does. It leaves `io->scratch` alone. */
-enum plx_io_status plx_bdev_layer_forward(void *channel, struct plx_bdev_io *io);
+enum plx_io_status plx_bdev_layer_forward(void *context, struct plx_bdev_io *io);

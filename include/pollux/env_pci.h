@@ -88,11 +88,11 @@ int plx_pci_scan(uint32_t class_code, void (*found)(void *arg, const char *addre
 /* Fails if this process would not be allowed to open it, even once it is free. */
 int plx_pci_check(const char *address, struct plx_error *error);
 /* Takes it from every other process. This and closing may block, for a reset and for pinning. */
-int plx_pci_open(const char *address, uint32_t class_code, struct plx_pci_device **device,
+int plx_pci_open(const char *address, uint32_t class_code, struct plx_pci_device **opened,
 		 struct plx_error *error);
 void plx_pci_close(struct plx_pci_device *device);
 /* Whether it may reach memory; at first it may not. Forbidding succeeds if the device has gone. */
-int plx_pci_set_bus_master(struct plx_pci_device *device, bool is_allowed);
+int plx_pci_set_bus_master(struct plx_pci_device *public, bool is_allowed);
 
 /* A descriptor that is readable when the kernel has news of devices, or a negative errno. */
 int plx_pci_monitor_open(struct plx_error *error);

@@ -111,7 +111,7 @@ struct plx_scsi_command {
  * nexus. `user` is as for plx_bdev_open(); a resize has raised its unit attention by the event.
  */
 int plx_scsi_nexus_open(const char *bdev_name, const char *initiator,
-			const struct plx_bdev_user *user, struct plx_scsi_nexus **nexus,
+			const struct plx_bdev_user *user, struct plx_scsi_nexus **opened,
 			struct plx_error *error);
 /* Stop sending commands first. Yields until all have ended, and closes the paths that are left. */
 void plx_scsi_nexus_close(struct plx_scsi_nexus *nexus);
@@ -129,7 +129,7 @@ const char *plx_scsi_nexus_reservation_file(const struct plx_scsi_nexus *nexus);
 
 /* Both may yield. Close a path only when its commands have ended. */
 int plx_scsi_path_open(struct plx_scsi_nexus *nexus, struct plx_reactor *reactor,
-		       struct plx_scsi_path **path, struct plx_error *error);
+		       struct plx_scsi_path **opened, struct plx_error *error);
 void plx_scsi_path_close(struct plx_scsi_path *path);
 
 /* ---- On the path's reactor ---- */

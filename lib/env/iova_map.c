@@ -6,7 +6,7 @@
 
 static _Atomic uint64_t *new_table(void)
 {
-	return calloc(PLX_IOVA_TABLE_ENTRIES, sizeof(uint64_t));
+	return calloc(PLX_IOVA_TABLE_ENTRIES, sizeof(_Atomic uint64_t));
 }
 
 static _Atomic uint64_t *small_pages_of(uint64_t entry)

@@ -12,7 +12,7 @@ struct plx_guest_window {
 	dev_t device;
 	ino_t inode;
 	uint64_t offset, bytes;
-	int fd; /* kept for a takeover */
+	int fd;		    /* kept for a takeover */
 	unsigned map_count; /* of the maps that share it */
 };
 

@@ -20,8 +20,8 @@ enum {
 static uint8_t staging[PLX_MAX_REACTORS][STAGING_BYTES] __attribute__((aligned(4096)));
 
 /*
- * Whether the socket may put bulk data straight into its place. A host's may be a VM's memory, where
- * the data could change before its digest was taken.
+ * Whether the socket may put bulk data straight into its place. A host's may be a VM's memory,
+ * where the data could change before its digest was taken.
  */
 static bool places_data(const struct plx_pdu_stream *stream)
 {

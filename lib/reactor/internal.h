@@ -23,7 +23,7 @@ struct plx_reactor {
 	/* Which thread runs it: see reactor_borrow.h. */
 	_Atomic enum reactor_holder holder;
 	_Atomic uint64_t left_ticks;
-	struct plx_event *borrower; /* one that waits for the end of this pass */
+	struct plx_event *borrower;		       /* one that waits for the end of this pass */
 	uint64_t pass_began, sleep_began, stall_count; /* for load.c */
 
 	/* Constant while it runs. */
@@ -38,7 +38,7 @@ struct plx_reactor {
 };
 
 /* loop.c */
-void *reactor_run(void *reactor);
+void *reactor_run(void *arg);
 void reactor_turn(struct plx_reactor *reactor, bool may_sleep);
 
 /* borrow.c: on the reactor's own thread; returns when that has it back. */

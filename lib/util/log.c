@@ -120,8 +120,10 @@ static struct limiter *limiter_of(uint64_t kind)
 	static struct limiter limiters[LIMITER_COUNT];
 	struct limiter *limiter = &limiters[kind % LIMITER_COUNT];
 
-	if (atomic_exchange(&limiter->kind, kind) != kind)
-		limiter->recent = limiter->left_out = 0;
+	if (atomic_exchange(&limiter->kind, kind) != kind) {
+		limiter->recent = 0;
+		limiter->left_out = 0;
+	}
 	return limiter;
 }
 

@@ -1,4 +1,4 @@
-"""Runs in the guest: Pollux's initiator against Linux's nvmet-tcp. Prints each step as it passes."""
+"""Runs in the guest: Pollux's initiator against Linux's nvmet-tcp. Prints each step passed."""
 
 import os
 import subprocess

@@ -54,7 +54,9 @@ def start_serving(start_daemon, folder, names):
             calls.append(("vhost_scsi_controller_add_target", target))
             calls.append(("vhost_start_scsi_controller", {"ctrlr": name}))
     config = [{"method": method, "params": params} for method, params in calls]
-    (folder / "config").write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": config}]}))
+    (folder / "config").write_text(
+        json.dumps({"subsystems": [{"subsystem": "bdev", "config": config}]})
+    )
     return start_daemon("vhost", "-c", folder / "config")
 
 
@@ -103,7 +105,9 @@ class Vm:
         self.execute("qmp_capabilities")
 
     def execute(self, command, **arguments):
-        print(json.dumps({"execute": command, "arguments": arguments}), file=self.monitor, flush=True)
+        print(
+            json.dumps({"execute": command, "arguments": arguments}), file=self.monitor, flush=True
+        )
         reply = next(r for r in map(json.loads, self.monitor) if r.keys() & {"return", "error"})
         assert "return" in reply, reply
         return reply["return"]
@@ -136,7 +140,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def command(new_qemu, folder):
     source, kernel = ROOT / "test/guest/verifier.c", Kernel()
-    subprocess.run(["cc", "-O2", "-D_GNU_SOURCE", "-static", "-o", folder / "init", source], check=True)
+    subprocess.run(
+        ["cc", "-O2", "-D_GNU_SOURCE", "-static", "-o", folder / "init", source], check=True
+    )
     modules = kernel.read_modules(["virtio_pci", "virtio_blk", "virtio_scsi", "sd_mod"])
     files = {"dev": None, "modules": None, "init": (folder / "init").read_bytes()}
     files |= {f"modules/{number}.ko": module for number, module in enumerate(modules)}
@@ -168,7 +174,8 @@ def test_the_daemon_is_killed_under_verified_io(vms, size):
         # A limit holds requests in the daemon, where the disk alone would be too quick.
         for name in CONTROLLERS * (kills % 2):
             vm.daemon.bdev_set_qos_limit(name=name, rw_mbytes_per_sec=1)
-        wait_for(lambda: kills % 2 == 0 or all(map(is_busy, vm.daemon.vhost_get_controllers())))
+        if kills % 2:
+            wait_for(lambda: all(map(is_busy, vm.daemon.vhost_get_controllers())))
         vm.daemon.kill()
         vm.daemon.start()
         vm.check_progress()

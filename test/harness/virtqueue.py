@@ -47,8 +47,7 @@ class Request:
 
 def fence() -> None:
     """Taking a lock orders earlier stores before later loads."""
-    with threading.Lock():
-        pass
+    threading.Lock().acquire()
 
 
 def drain(eventfd: int, timeout: float = 0) -> int:
@@ -109,7 +108,7 @@ class Virtqueue(ABC):
 
     def reap(self) -> list[Request]:
         """Takes what has completed, and asks for an interrupt at the next completion."""
-        done = []
+        done: list[Request] = []
         while True:
             self.ask_for_interrupt()
             fence()

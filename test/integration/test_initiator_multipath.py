@@ -6,7 +6,6 @@ import signal
 import pytest
 
 from harness import nvme_command as nvme
-from harness import wait_for
 from harness.initiator import NQN, RECONNECTS, Initiator, VerifiedLoad, address, attachment
 from harness.tcp_target import noise, two_cores
 

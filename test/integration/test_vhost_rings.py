@@ -10,7 +10,7 @@ from harness import wait_for
 from harness.guest_memory import PAGE, Region
 from harness.vhost_user import FrontEnd, Message, u32, u64
 from harness.virtio_blk import SECTOR, Disk
-from harness.virtqueue import UNTOUCHED, Buffer, Descriptor, INDIRECT, WRITE, drain
+from harness.virtqueue import INDIRECT, UNTOUCHED, WRITE, Buffer, Descriptor, drain
 
 GIB = 1 << 30
 
@@ -135,7 +135,9 @@ def test_coalescing_merges_interrupts_and_loses_none(daemon, packed):
 
     with FrontEnd(daemon.dir / "fast", packed) as vm:
         disk = Disk(vm.start_queue())
-        daemon.vhost_controller_set_coalescing(ctrlr="fast", delay_base_us=10**6, iops_threshold=100)
+        daemon.vhost_controller_set_coalescing(
+            ctrlr="fast", delay_base_us=10**6, iops_threshold=100
+        )
         wait_for(merges)
     daemon.vhost_controller_set_coalescing(ctrlr="fast", delay_base_us=0, iops_threshold=60000)
 
@@ -300,7 +302,9 @@ def test_a_stuck_vm_stalls_no_other(daemon):
         stopping.start()
         with FrontEnd(daemon.dir / "fast") as vm:
             Disk(vm.start_queue()).read(0, SECTOR)
-        assert daemon.vhost_get_controllers(name="stuck")[0]["sessions"][0]["inflight_task_cnt"] == 1
+        assert (
+            daemon.vhost_get_controllers(name="stuck")[0]["sessions"][0]["inflight_task_cnt"] == 1
+        )
         daemon.bdev_null_delete(name="null")
         stopping.join()
         assert status_is_set(request)

@@ -119,7 +119,7 @@ static void verify(struct zone *zone)
 /* The device holds zeroes at first. */
 static void exercise(const char *name, unsigned reactors)
 {
-	struct user users[2];
+	struct user users[2] = { 0 };
 
 	memset(model, 0, sizeof(model));
 	for (unsigned i = 0; i < reactors; i++)

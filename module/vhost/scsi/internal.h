@@ -110,6 +110,6 @@ void vhost_scsi_fill_event(struct plx_vhost_request *request);
 
 /* event.c: in a control task, with the controller locked. They do not yield. */
 void vhost_scsi_start_events(struct plx_vhost_queue *queue);
-void vhost_scsi_carry_events(struct plx_vhost_session *session, struct plx_record *record);
+void vhost_scsi_carry_events(struct plx_vhost_session *base, struct plx_record *record);
 void vhost_scsi_announce(struct scsi_controller *controller, enum scsi_event event,
 			 unsigned target);

@@ -231,8 +231,8 @@ TEST(a_persistent_reservation_outlives_resets_and_its_nexus)
 	begin_reserved(SCSI_PR_WRITE_EXCLUSIVE);
 	manage(&bob, PLX_SCSI_RESET_UNIT, NULL);
 	plx_scsi_nexus_close(alice.nexus);
-	CU_ASSERT(try_write(&bob) == PLX_SCSI_UNIT_WAS_RESET &&
-		  try_write(&bob) == PLX_SCSI_CONFLICT);
+	CU_ASSERT_EQUAL(try_write(&bob), PLX_SCSI_UNIT_WAS_RESET);
+	CU_ASSERT_EQUAL(try_write(&bob), PLX_SCSI_CONFLICT);
 	initiator_join(&alice, "alice", 0);
 	CU_ASSERT_EQUAL(try_write(&alice), PLX_SCSI_GOOD);
 }

@@ -182,6 +182,20 @@ static bool aborts(const struct plx_nvme_sqe *sqe)
 	       PLX_NVME_RESERVATION_ACTION(sqe->cdw10) == PLX_NVME_PREEMPT_AND_ABORT;
 }
 
+/*
+ * Linux's block layer asks for persistence with every Register, whatever Identify says, so to
+ * refuse would leave its ioctls useless. Report shows that the request was not granted.
+ */
+static void decline_persistence(const struct nvmf_namespace *ns,
+				struct nvmf_reservation_state *next)
+{
+	next->persists = false;
+	plx_log_limited(PLX_LOG_WARNING,
+			"A host asked that the reservations of namespace %u of %s persist, but a "
+			"restart will lose them: it was added without a ptpl_file",
+			ns->ids.nsid, ns->subsystem->nqn);
+}
+
 /* Yields. */
 static uint16_t run_command(struct nvmf_reservations *reservations,
 			    struct plx_nvmf_request *request)
@@ -196,7 +210,12 @@ static uint16_t run_command(struct nvmf_reservations *reservations,
 	nvmf_request_get(request, 0, &keys, request->length);
 
 	uint16_t status = nvmf_reservation_apply(&next, &host, &request->sqe, &keys, &news);
-	if (status || (status = store(reservations, &next)))
+	if (status)
+		return status;
+	if (next.persists && !reservations->file)
+		decline_persistence(reservations->ns, &next);
+	status = store(reservations, &next);
+	if (status)
 		return status;
 	publish(reservations, &next, &host, news);
 	/* What a disk has cannot be called back. Only shutdown ends the wait for it. */

@@ -1,6 +1,7 @@
 """Reservations: the rules, their notices, fencing, and the file that keeps them."""
 
 import contextlib
+import dataclasses
 import json
 import uuid
 from types import SimpleNamespace
@@ -107,7 +108,6 @@ def test_malformed_commands_change_nothing(subsystem, join):
     for command in (
         sharing.register(0),
         sharing.register(A, persistence=1),
-        sharing.register(A, sharing.PERSIST),
         sharing.acquire(A, 0),
         sharing.acquire(A, 7),
         sharing.release(A, 1),
@@ -291,6 +291,22 @@ def test_persistence_is_the_hosts_choice(subsystem, join, kept):
     assert keys_after_a_restart() == {1: A}
     host.io.check(sharing.register(A, sharing.FORGET))
     assert keys_after_a_restart() == {}
+
+
+def test_linuxs_ioctls_work_without_a_file(daemon, subsystem, join):
+    def as_linux(command):
+        return dataclasses.replace(command, cdw10=command.cdw10 | sharing.PERSIST << 30)
+
+    subsystem.add()
+    one, two = join(1), join(2)
+    one.io.check(as_linux(sharing.register(B)))
+    one.io.check(as_linux(sharing.replace(B, A)))
+    one.io.check(sharing.acquire(A, EXCLUSIVE_ACCESS))
+    expected = sharing.Reservations(2, 2, False, {1: A}, [1], {1: one.admin.cntlid})
+    assert (reservations(two.io), rights(two)) == (expected, "")
+    daemon.wait_for_log(f"{subsystem.nqn} persist, but a restart will lose them")
+    one.io.check(as_linux(sharing.unregister(A)))
+    assert rights(two) == "rw"
 
 
 def test_a_change_that_cannot_be_stored_is_not_made(daemon, subsystem, join, kept, tmp_path):

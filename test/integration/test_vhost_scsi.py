@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import ROOT, wait_for
+from harness import virtio_blk as blk
 from harness import virtio_scsi as scsi
 from harness.vhost_user import FrontEnd, Message
 from harness.virtio_scsi import Host, header, read_cdb, reply_of, write_cdb
@@ -367,6 +368,21 @@ def test_a_unit_reset_frees_a_stuck_command(daemon, host):
     assert host.manage(scsi.RESET_UNIT, target=1) == scsi.OK
     assert host.finish(read).outcome == scsi.RESET
     assert (host.probe(1), host.probe(0)) == ("6/29/03", "good")
+
+
+def test_a_unit_reset_fails_nothing_of_a_vhost_blk_user(daemon, host):
+    stall_a_read(daemon, host)
+    daemon.vhost_create_blk_controller(ctrlr="blk", dev_name="slow")
+    with FrontEnd(daemon.dir / "blk") as vm:
+        disk = blk.Disk(vm.start_queue())
+        read = disk.submit(blk.IN, writable=[BLOCK])
+        assert disk.run(blk.GET_ID, writable=[20]) == blk.OK
+        for kind in ("avg_read", "p99_read"):
+            daemon.bdev_delay_update_latency(
+                delay_bdev_name="slow", latency_type=kind, latency_us=0
+            )
+        assert host.manage(scsi.RESET_UNIT, target=1) == scsi.OK
+        disk.finish(read)
 
 
 # Hot plug and events

@@ -23,12 +23,22 @@ static uint64_t bytes_of(const struct blk_request *request)
 	return request->io.num_blocks << blk_queue_of(request->vhost.queue)->block_shift;
 }
 
+static inline void submit(struct plx_bdev_channel *channel, struct blk_request *request);
+
 /* A request reaches the disk in the pass in which it arrives. */
 static void on_io_done(struct plx_bdev_io *io, enum plx_io_status status)
 {
 	struct blk_request *request = plx_container_of(io, struct blk_request, io);
-	struct plx_outcome outcome = { plx_io_op(io->type), status_of(status), bytes_of(request) };
+	struct plx_bdev_channel *channel = blk_queue_of(request->vhost.queue)->channel;
 
+	/* Another user is resetting the disk, and virtio-blk has no status that says "try again".
+	 */
+	if (plx_unlikely(status == PLX_IO_ABORTED) && channel) {
+		submit(channel, request);
+		return;
+	}
+
+	struct plx_outcome outcome = { plx_io_op(io->type), status_of(status), bytes_of(request) };
 	plx_vhost_account(&request->vhost, &outcome, plx_min(io->submitted_ticks, plx_now()), io);
 	finish(request, (uint8_t)outcome.status);
 }
@@ -147,7 +157,8 @@ static int parse(const struct blk_queue *queue, struct blk_request *request)
 	return parse_other(queue, request, header.type);
 }
 
-static void submit(struct plx_bdev_channel *channel, struct blk_request *request)
+static inline __attribute__((always_inline)) void submit(struct plx_bdev_channel *channel,
+							 struct blk_request *request)
 {
 	request->io.done = on_io_done;
 

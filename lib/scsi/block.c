@@ -53,7 +53,7 @@ static inline void describe_read_write(struct plx_scsi_command *command)
 {
 	const uint8_t *cdb = command->cdb;
 	bool is_write = cdb[0] & OPCODE_WRITES;
-	bool is_forced = is_write && parse_flags(cdb) & SCSI_CDB_FUA;
+	bool is_forced = parse_flags(cdb) & SCSI_CDB_FUA;
 
 	describe_io(command, is_write ? PLX_IO_WRITE : PLX_IO_READ,
 		    PLX_IO_OWN_BUFFER | (is_forced ? PLX_IO_FUA : 0), scsi_parse_range(cdb));

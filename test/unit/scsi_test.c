@@ -65,6 +65,15 @@ TEST(fua_and_flushes_reach_the_device)
 	}
 }
 
+TEST(a_read_with_fua_leaves_its_blocks_on_the_medium)
+{
+	rig_begin();
+	CU_ASSERT_EQUAL(ask(&alice, CDB(SCSI_READ_10, SCSI_CDB_FUA, [8] = 1), BLOCK),
+			PLX_SCSI_GOOD);
+	CU_ASSERT(moved_bytes == BLOCK && is_filled(data, BLOCK, 0));
+	CU_ASSERT(disk.io_count == 2 && disk.last.type == PLX_IO_FLUSH);
+}
+
 TEST(a_buffer_may_be_longer_but_not_shorter_or_reversed)
 {
 	rig_begin();

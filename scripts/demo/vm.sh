@@ -25,6 +25,7 @@ run_demo() {
 	local scsi="-chardev socket,id=scsi,path=$work/vhost.1 -device vhost-user-scsi-pci,chardev=scsi"
 	local accel=tcg
 	[[ -w /dev/kvm ]] && accel=kvm
+	accel=${ACCEL:-$accel}
 
 	say "starting vhost with a RAM disk of 128 MiB, in two parts"
 	start_daemon vhost -S "$work"
@@ -35,7 +36,7 @@ run_demo() {
 	step vhost_scsi_controller_add_target vhost.1 0 Malloc0p1
 
 	say "booting Linux in QEMU ($accel)"
-	test/tools/guest --accel $accel --memory 512 --memfd --timeout 300 -q "$blk" -q "$scsi" "$guest_script" ||
+	test/tools/guest --accel "$accel" --memory 512 --memfd --timeout 300 -q "$blk" -q "$scsi" "$guest_script" ||
 		die "the guest could not use its disks"
 
 	say "to give the disks to a VM of your own while they are served, add to QEMU's command line:"

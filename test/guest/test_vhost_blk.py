@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 
 import pytest
 
 from harness import wait_for
+from harness.qmp import Monitor
 
 MIB = 1 << 20
 
@@ -43,6 +45,23 @@ resize() {
     await grep -qx $((128 * 2048)) /sys/block/vdb/size
     dd if=/dev/vdb of=/dev/null bs=1M skip=127 iflag=direct
 }
+hot_plug() {
+    host plug
+    await test -b /dev/vdd
+    cmp -n 1048576 /dev/vda /dev/vdd
+    host unplug
+    await test ! -e /dev/vdd
+}
+# Programs get movable memory first, so fio's buffers lie in what was added.
+add_memory() {
+    echo online_movable >/sys/devices/system/memory/auto_online_blocks
+    until [[ -e added ]]; do dd if=/dev/vda of=/dev/null bs=1M count=8 iflag=direct status=none; done &
+    host add_memory
+    await grep -q Movable /proc/buddyinfo
+    touch added
+    wait $!
+    verify --name=after --filename=/dev/vda --size=4m
+}
 restart() {
     verify --name=restart --filename=/dev/vdb --size=4m &
     host kill_under_io
@@ -58,6 +77,8 @@ cd /tmp
 record fio verify --name=split --filename=/dev/vda --name=packed --filename=/dev/vdb
 record zeroes zeroes
 record file_system file_system
+record hot_plug hot_plug
+record add_memory add_memory
 record resize resize
 record restart restart
 record log dmesg --level=err,crit,alert,emerg
@@ -104,13 +125,35 @@ def result(start_module_daemon, guest, size, allocated):
         daemon.kill()
         daemon.start().wait_for_log("b: queue . resumes")
 
+    def tell_qemu(command, /, **arguments):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(daemon.dir / "qmp"))
+            with connection.makefile("rw") as stream:
+                Monitor(stream).execute(command, **arguments)
+
+    def plug():
+        daemon.vhost_create_blk_controller(ctrlr="d", dev_name="ram")
+        address = {"type": "unix", "data": {"path": str(daemon.dir / "d")}}
+        backend = {"type": "socket", "data": {"addr": address, "server": False}}
+        tell_qemu("chardev-add", id="d", backend=backend)
+        tell_qemu("device_add", driver="vhost-user-blk-pci", id="disk", chardev="d", bus="bay")
+
+    def add_memory():
+        memfd = {"qom-type": "memory-backend-memfd", "size": 128 * MIB, "share": True}
+        tell_qemu("object-add", id="more", **memfd)
+        tell_qemu("device_add", driver="pc-dimm", memdev="more")
+
     hooks = {moment: measure(moment) for moment in ("before_trim", "after_trim")}
     hooks |= {"grow": grow, "kill_under_io": kill_under_io}
+    hooks |= {"plug": plug, "unplug": lambda: tell_qemu("device_del", id="disk")}
+    hooks |= {"add_memory": add_memory}
     devices = [
         f"-chardev socket,id={name},path={daemon.dir / name},reconnect=1 "
         f"-device vhost-user-blk-pci,chardev={name},{options}"
         for name, options in {"a": "num-queues=2", "b": "packed=on", "c": "num-queues=1"}.items()
     ]
+    devices.append("-device pcie-root-port,id=bay,chassis=1,addr=10.0 -m 1024M,slots=1,maxmem=2G")
+    devices.append(f"-qmp unix:{daemon.dir}/qmp,server=on,wait=off")
     env = {"FIO_MIB": size(8, 64)}
     return guest.run(SCRIPT, "--memfd", "--cpus", "2", qemu=devices, env=env, hooks=hooks)
 
@@ -124,14 +167,14 @@ def test_linux_sees_the_disks_as_they_are(result):
     assert indirect_event_packed == ["110", "111"]
 
 
-@pytest.mark.parametrize("name", ["fio", "restart"])
+@pytest.mark.parametrize("name", ["fio", "add_memory", "restart"])
 def test_fio_verifies(result, name):
     for job in result.json(name)["jobs"]:
         assert job["error"] == 0
         assert job["read"]["io_bytes"] == job["write"]["io_bytes"] >= 4 * MIB
 
 
-@pytest.mark.parametrize("name", ["zeroes", "resize", "file_system"])
+@pytest.mark.parametrize("name", ["zeroes", "hot_plug", "resize", "file_system"])
 def test_it_works(result, name):
     assert result.recorded(name)[0] == 0, result.recorded(name)[1]
 

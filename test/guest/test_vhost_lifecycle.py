@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import socket
 import struct
@@ -11,6 +12,7 @@ import subprocess
 import pytest
 
 from harness import ROOT, wait_for
+from harness.qmp import Monitor
 from harness.util import DIE_WITH_PARENT
 from linux_guest.initramfs import cpio
 from linux_guest.kernel import Kernel
@@ -84,6 +86,16 @@ def test_seabios_boots_from_it(start_daemon, tmp_path, name):
     assert (tmp_path / "printed").read_bytes() == second_sector
 
 
+@pytest.mark.full
+def test_the_demo_boots_a_guest_on_both_types(build, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("d")
+    env = {"BUILD": os.path.relpath(build, ROOT), "TMPDIR": str(scratch), "ACCEL": "tcg"}
+    argv = [ROOT / "scripts/demo.sh", "vm", "--once"]
+    output = subprocess.check_output(argv, env=os.environ | env, text=True)
+    assert re.findall(r"made ext4 on (\S+),", output) == ["/dev/vda", "/dev/sda"]
+    assert not list(scratch.iterdir())
+
+
 class Vm:
     """A QEMU that runs verifier.c, and its monitor."""
 
@@ -101,16 +113,7 @@ class Vm:
         stack.callback(self.process.kill)
         theirs.close()
         ours.settimeout(PATIENCE_S)
-        self.monitor = stack.enter_context(ours.makefile("rw"))
-        self.execute("qmp_capabilities")
-
-    def execute(self, command, **arguments):
-        print(
-            json.dumps({"execute": command, "arguments": arguments}), file=self.monitor, flush=True
-        )
-        reply = next(r for r in map(json.loads, self.monitor) if r.keys() & {"return", "error"})
-        assert "return" in reply, reply
-        return reply["return"]
+        self.execute = Monitor(stack.enter_context(ours.makefile("rw"))).execute
 
     def reports(self):
         text = self.console.read_text(errors="replace")

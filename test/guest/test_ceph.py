@@ -27,6 +27,7 @@ NQN = "nqn.2016-06.io.spdk:ceph"
 MIB = 1 << 20
 OBJECT_BLOCKS = 4 * MIB // 512
 COMPARE_FAILURE = 0x285
+ATOMIC_UNIT_EXCEEDED = 0x14
 LOCKING = "layering,exclusive-lock,object-map"
 BRIEFLY = {"client_mount_timeout": "2"}
 WRITE_BACK = {
@@ -175,6 +176,17 @@ def test_two_gateways_share_an_identity_and_compare_and_write(start_gateway, cep
     assert int.from_bytes(ceph.export(image)[2560:3072], "little") == 2 * rounds
     gateways[0].bdev_rbd_create(**disk(ceph.image()))
     assert len({bdev["uuid"] for bdev in gateways[0].bdev_get_bdevs()}) == 2
+
+
+def test_compare_and_write_of_a_large_block_works_or_is_refused(gateway, ceph):
+    image = ceph.image(8)
+    gateway.bdev_rbd_create(**disk(image))
+    gateway.bdev_rbd_create(**disk(ceph.image(8), block_size=4096))
+    is_limited = "compare-and-write of more than 512 bytes" in gateway.log
+    with host_of(gateway, "Ceph0") as (_, queue):
+        statuses = compare_and_write(queue, 8, bytes(4096), b"y" * 4096)
+        assert statuses == (ATOMIC_UNIT_EXCEEDED if is_limited else 0,) * 2
+        assert queue.check(nvme.read(8, 8)).data == (b"\0" if is_limited else b"y") * 4096
 
 
 def test_an_image_grows_on_its_hosts_wherever_it_is_resized(gateway, ceph):

@@ -49,7 +49,10 @@
 
 extern struct ceph_library {
 	CEPH_FUNCTIONS(CEPH_DECLARE)
+	bool compares_one_sector; /* a compare-and-write has at most CEPH_SECTOR_BYTES */
 } ceph;
+
+enum { CEPH_SECTOR_BYTES = 512 };
 
 /* Fills in `ceph`, the first time. Yields. */
 int ceph_load(struct plx_error *error);

@@ -166,12 +166,13 @@ static ssize_t start(const struct disk *disk, struct plx_bdev_io *io, struct req
 }
 
 /* An OSD compares and writes within one object. Other I/O need not be split at those bounds. */
-static bool crosses_objects(const struct disk *disk, const struct plx_bdev_io *io)
+static bool can_be_atomic(const struct disk *disk, const struct plx_bdev_io *io)
 {
 	uint32_t block_size = disk->bdev.info.block_size;
+	uint64_t unit_bytes = ceph.compares_one_sector ? CEPH_SECTOR_BYTES : disk->stripe_bytes;
 
-	return io->offset_blocks * block_size % disk->stripe_bytes + io->num_blocks * block_size >
-	       disk->stripe_bytes;
+	return io->offset_blocks * block_size % unit_bytes + io->num_blocks * block_size <=
+	       unit_bytes;
 }
 
 enum plx_io_status io_submit_to_ceph(void *context, struct plx_bdev_io *io)
@@ -181,7 +182,7 @@ enum plx_io_status io_submit_to_ceph(void *context, struct plx_bdev_io *io)
 	struct request *request = (struct request *)io->scratch;
 	rbd_completion_t completion;
 
-	if (io->type == PLX_IO_COMPARE_AND_WRITE && crosses_objects(disk, io))
+	if (io->type == PLX_IO_COMPARE_AND_WRITE && !can_be_atomic(disk, io))
 		return PLX_IO_UNSUPPORTED;
 	*request = (struct request){ .channel = channel };
 	if (ceph.rbd_aio_create_completion(request, on_completion, &completion))

@@ -75,6 +75,11 @@ static int check_features(const struct disk *disk, uint64_t features, struct plx
 		return plx_fail(error, -EROFS, "unsafe_feature", "read_only",
 				"The image %s/%s mirrors another. Promote it, or give read_only.",
 				IMAGE_NAME(disk));
+	if (ceph.compares_one_sector && disk->params->block_size > CEPH_SECTOR_BYTES)
+		plx_log_warning("This librbd has no compare-and-write of more than 512 bytes, so "
+				"the image %s/%s has none. For hosts that need it, use blocks of "
+				"512 bytes, or Ceph 17.2.6 or later.",
+				IMAGE_NAME(disk));
 	if (features & RBD_FEATURE_EXCLUSIVE_LOCK)
 		plx_log_warning("The image %s/%s has exclusive-lock. Gateways that share it must "
 				"take turns to write, and wait long for one that has died.",

@@ -6,6 +6,7 @@
 #include "state.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -127,14 +128,31 @@ static bool is_replaced_by(json_t *call, const void *arg)
 	return true;
 }
 
+static bool param_is(json_t *call, const char *key, const char *value)
+{
+	return !strcmp(value, json_string_value(param_of(call, key)) ?: "");
+}
+
 /* NULL stands for every name. */
 static bool has_name(json_t *call, const void *name)
 {
 	bool has = !name || !strcmp(name, method_of(call));
 
 	for (size_t i = 0; i < PLX_COUNT_OF(name_keys) && !has; i++)
-		has = !strcmp(name, json_string_value(param_of(call, name_keys[i])) ?: "");
+		has = param_is(call, name_keys[i], name);
 	return has;
+}
+
+/* A key, a cluster or a controller may have a disk's name too. */
+static bool uses_disk(json_t *call, const void *name)
+{
+	return param_is(call, "bdev_name", name) || param_is(call, "dev_name", name) ||
+	       (!strcmp(method_of(call), "bdev_set_qos_limit") && param_is(call, "name", name));
+}
+
+static bool deletes_disk(const struct plx_rpc_method *method)
+{
+	return !fnmatch("bdev_*_delete", method->name, 0);
 }
 
 typedef bool call_test(json_t *call, const void *arg);
@@ -191,8 +209,8 @@ json_t *state_invoke_on_unrestored(struct plx_rpc_method *method, json_t *params
 	if (result || undoes_only_unrestored(&change))
 		forget(is_undone_by, &change);
 	/* As with a disk that exists, what was made from it goes with it. */
-	if (is_absent && name && json_object_size(change.params) == 1)
-		forget(has_name, name);
+	if (is_absent && name && deletes_disk(method))
+		forget(uses_disk, name);
 	json_decref(change.params);
 	free(decoded);
 	return result;

@@ -12,6 +12,8 @@ import time
 import pytest
 
 from harness import ROOT, free_port, wait_for
+from harness.dhchap import Secret
+from harness.secure import add_keys, write_key
 
 NQN = "nqn.2016-06.io.spdk:a"
 SAMPLE = ROOT / "test/data/state-1.json"
@@ -81,6 +83,44 @@ def test_everything_comes_back_with_its_identifiers(daemon, path):
     daemon.stop()
     assert path.read_bytes() == saved, "shutting down deletes every object, but is no change"
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_keys_paths_masks_and_drives_come_back(daemon):
+    def seen():
+        return (
+            configuration(daemon),
+            daemon.nvmf_get_subsystems(),
+            daemon.nvmf_subsystem_get_listeners(nqn=NQN),
+            daemon.nvmf_discovery_get_referrals(),
+            daemon.keyring_get_keys(),
+            daemon.vhost_get_controllers(),
+        )
+
+    host = {"nqn": NQN, "host": "nqn.2016-06.io.spdk:host"}
+    address = {"trtype": "tcp", "traddr": "127.0.0.1", "trsvcid": str(free_port())}
+    daemon.nvmf_create_transport(trtype="tcp")
+    daemon.nvmf_create_subsystem(nqn=NQN, ana_reporting=True)
+    daemon.nvmf_subsystem_add_host(**host, **add_keys(daemon, dhchap_key=Secret.seeded(1)))
+    daemon.nvmf_subsystem_set_keys(**host, **add_keys(daemon, dhchap_key=Secret.seeded(2)))
+    masked = {"bdev_name": daemon.bdev_malloc_create(**RAM), "no_auto_visible": True}
+    daemon.nvmf_subsystem_add_ns(nqn=NQN, namespace=masked)
+    daemon.nvmf_ns_add_host(**host, nsid=1)
+    daemon.nvmf_subsystem_set_ns_ana_group(nqn=NQN, nsid=1, anagrpid=7)
+    daemon.nvmf_subsystem_add_listener(nqn=NQN, listen_address=address)
+    daemon.nvmf_subsystem_listener_set_ana_state(
+        nqn=NQN, listen_address=address, ana_state="inaccessible", anagrpid=7
+    )
+    daemon.nvmf_discovery_add_referral(address={**address, "traddr": "127.0.0.2"})
+    daemon.vhost_create_nvme_controller(ctrlr="nvme", io_queues=2)
+    ram = daemon.bdev_malloc_create(**RAM)
+    daemon.vhost_nvme_controller_add_ns(ctrlr="nvme", bdev_name=ram, nsid=5)
+    daemon.metrics_set_slow_threshold(threshold_us=1234)
+    before = seen()
+    for saved in ("nvmf_ns_add_host", "1234"):  # which no other query shows
+        assert saved in json.dumps(before[0])
+    crash(daemon)
+    assert seen() == before
+    assert not unrestored(daemon)
 
 
 def test_what_was_acknowledged_survives_kill_9(daemon, path, size):
@@ -308,6 +348,26 @@ def test_a_missing_disk_is_reported_and_stays(daemon, medium):
     assert not unrestored(daemon)
 
 
+def test_a_missing_disk_keeps_its_place_in_a_vm(daemon, tmp_path):
+    def add(for_scsi, for_nvme):
+        daemon.vhost_nvme_controller_add_ns(ctrlr="nvme", bdev_name=for_nvme)
+        daemon.vhost_scsi_controller_add_target(
+            ctrlr="scsi", scsi_target_num=-1, bdev_name=for_scsi
+        )
+
+    medium = tmp_path / "medium"
+    medium.write_bytes(bytes(8192))
+    daemon.bdev_aio_create(name="file", filename=str(medium), block_size=512)
+    daemon.vhost_create_scsi_controller(ctrlr="scsi")
+    daemon.vhost_create_nvme_controller(ctrlr="nvme", io_queues=1)
+    add(*daemon.bdev_split_create(base_bdev="file", split_count=2))
+    medium.unlink()
+    crash(daemon)
+    add(daemon.bdev_malloc_create(**RAM), daemon.bdev_malloc_create(**RAM))
+    medium.write_bytes(bytes(8192))
+    assert daemon.state_retry() == []
+
+
 def test_a_missing_disk_comes_back_at_a_retry(daemon, medium):
     assert len(daemon.state_retry()) == 3
     medium.write_bytes(bytes(4096))
@@ -332,6 +392,22 @@ def test_a_missing_disk_can_be_given_up(daemon, medium, method):
     medium.write_bytes(bytes(4096))
     crash(daemon)
     assert list(disks(daemon)) == ["Malloc0"] and not unrestored(daemon)
+
+
+@pytest.mark.parametrize(
+    ("removal", "left"),
+    [("keyring_file_remove_key", "bdev_aio_create"), ("bdev_aio_delete", "keyring_file_add_key")],
+)
+def test_a_missing_key_and_a_missing_disk_may_share_a_name(daemon, tmp_path, removal, left):
+    key, medium = write_key(tmp_path, Secret.seeded(1).text()), tmp_path / "medium"
+    medium.write_bytes(bytes(4096))
+    daemon.keyring_file_add_key(name="vm1", path=str(key))
+    daemon.bdev_aio_create(name="vm1", filename=str(medium), block_size=512)
+    key.unlink()
+    medium.unlink()
+    crash(daemon)
+    getattr(daemon, removal)(name="vm1")
+    assert unrestored(daemon) == [(left, "vm1")]
 
 
 def test_a_missing_disk_does_not_return_into_a_new_subsystem_of_the_same_name(daemon, medium):

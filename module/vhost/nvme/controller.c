@@ -1,6 +1,6 @@
 /* vhost-nvme: the vhost methods' name for an NVMe drive on a vfio-user socket. */
 #include <pollux/nvmf_pci.h>
-#include <pollux/rpc.h>
+#include <pollux/rpc_state.h>
 #include <pollux/vhost.h>
 
 #include "rpc_schema.h"
@@ -130,6 +130,32 @@ json_t *rpc_vhost_create_nvme_controller(const struct rpc_vhost_create_nvme_cont
 	return plx_vhost_status(result, error);
 }
 
+static bool has_nsid(const json_t *namespaces, uint32_t nsid)
+{
+	for (size_t i = 0; i < json_array_size(namespaces); i++) {
+		if (json_integer_value(json_object_get(json_array_get(namespaces, i), "nsid")) ==
+		    nsid)
+			return true;
+	}
+	return false;
+}
+
+/* Passes over the IDs of disks that the state file waits for. 0 leaves the choice to the drive. */
+static uint32_t choose_nsid(struct plx_vhost_controller *controller)
+{
+	if (!plx_state_awaits(NULL, json_pack("{ss}", "ctrlr", controller->name)))
+		return 0;
+	json_t *namespaces = describe(controller);
+	uint32_t nsid = 1;
+
+	while (has_nsid(namespaces, nsid) ||
+	       plx_state_awaits(NULL,
+				json_pack("{ss si}", "ctrlr", controller->name, "nsid", nsid)))
+		nsid++;
+	json_decref(namespaces);
+	return nsid;
+}
+
 json_t *rpc_vhost_nvme_controller_add_ns(const struct rpc_vhost_nvme_controller_add_ns *params,
 					 struct plx_error *error)
 {
@@ -139,7 +165,7 @@ json_t *rpc_vhost_nvme_controller_add_ns(const struct rpc_vhost_nvme_controller_
 	if (result)
 		return plx_vhost_status(result, error);
 	result = plx_nvmf_drive_add_namespace(own_of(controller)->drive, params->bdev_name,
-					      params->nsid, error);
+					      params->nsid ?: choose_nsid(controller), error);
 	plx_vhost_controller_unlock(controller);
 	return plx_vhost_status(result, error);
 }

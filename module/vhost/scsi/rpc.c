@@ -3,6 +3,7 @@
 #include "rpc_schema.h"
 
 #include <errno.h>
+#include <pollux/rpc_state.h>
 
 static json_t *fail(struct plx_error *error)
 {
@@ -62,7 +63,9 @@ static int choose_number(const struct scsi_controller *controller, int wanted,
 	if (wanted >= 0)
 		return wanted;
 	for (int number = 0; number < MAX_TARGETS; number++) {
-		if (!controller->targets[number])
+		if (!controller->targets[number] &&
+		    !plx_state_awaits(NULL, json_pack("{ss si}", "ctrlr", controller->base.name,
+						      "scsi_target_num", number)))
 			return number;
 	}
 	return plx_fail(

@@ -235,9 +235,9 @@ static enum plx_tls_progress finish(struct plx_tls_handshake *handshake)
 	uint8_t limit = SSL_SESSION_get_max_fragment_length(SSL_get_session(handshake->ssl));
 	if (limit >= TLSEXT_max_fragment_length_512 && limit <= TLSEXT_max_fragment_length_4096)
 		return fail(handshake, "the peer asks for short records");
-	handshake->records =
-		tls_records_create((is_server ? server : client)->bytes,
-				   (is_server ? client : server)->bytes, client->length);
+	handshake->records = tls_records_create((is_server ? server : client)->bytes,
+						(is_server ? client : server)->bytes,
+						client->length, TLS_KEY_LIFE_BYTES);
 	return handshake->records ? PLX_TLS_DONE : fail(handshake, "the process is out of memory");
 }
 

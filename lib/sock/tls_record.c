@@ -17,7 +17,15 @@
 #include <string.h>
 
 enum content { ALERT = 21, HANDSHAKE = 22, APPLICATION_DATA = 23 };
-enum { ALERT_WARNING = 1, CLOSE_NOTIFY = 0, NEW_SESSION_TICKET = 4, KEY_UPDATE = 24 };
+enum { NEW_SESSION_TICKET = 4, KEY_UPDATE = 24 };
+enum { ALERT_WARNING = 1, ALERT_FATAL = 2 };
+enum alert {
+	CLOSE_NOTIFY = 0,
+	UNEXPECTED_MESSAGE = 10,
+	BAD_RECORD_MAC = 20,
+	RECORD_OVERFLOW = 22,
+	INTERNAL_ERROR = 80,
+};
 
 enum {
 	HEADER_BYTES = 5,
@@ -30,12 +38,14 @@ enum {
 	/* A send's worth, which stays in the core's cache until the kernel has copied it. */
 	RECORDS_PER_SEND = 16,
 	SCRATCH_BYTES = (RECORDS_PER_SEND + 1) * FULL_RECORD_BYTES,
+	/* Each takes the reactor three derivations, and one receive has room for 10,000. */
+	MAX_KEY_UPDATES_PER_RECEIVE = 32,
 };
 _Static_assert(PLX_SOCK_TLS_ROOM_BYTES >= FULL_RECORD_BYTES, "a receive must fit any record");
 
 struct direction {
 	EVP_CIPHER_CTX *cipher;
-	uint64_t sequence;
+	uint64_t sequence, sealed_bytes; /* with this key */
 	uint8_t iv[NONCE_BYTES];
 	uint8_t secret[TLS_SHA384_BYTES], secret_bytes;
 	bool is_sending;
@@ -49,7 +59,11 @@ struct leftover {
 
 struct plx_tls {
 	struct direction out, in;
-	int failure; /* once there is one, every receive gives it */
+	uint64_t key_life_bytes;
+	int failure;   /* once there is one, every receive gives it */
+	uint8_t alert; /* with which we will close */
+	bool peer_has_aborted;
+	uint8_t key_updates; /* the peer's, in this receive */
 
 	struct leftover unfinished; /* the start of a record whose end has not come */
 	/* Whole records of data, all but the last of them full, that the socket has not taken. */
@@ -100,13 +114,15 @@ static bool set_secret(struct direction *way, const uint8_t *secret, size_t byte
 
 	memcpy(way->secret, secret, bytes);
 	way->secret_bytes = bytes;
-	way->sequence = 0;
 	way->cipher = way->cipher ?: EVP_CIPHER_CTX_new();
 	bool is_good = way->cipher &&
 		       expand_label(key, EVP_CIPHER_get_key_length(aes), way, "key") &&
 		       expand_label(way->iv, NONCE_BYTES, way, "iv") &&
 		       EVP_CipherInit_ex(way->cipher, aes, NULL, key, NULL, way->is_sending);
 	explicit_bzero(key, sizeof(key));
+	/* After a failure the old key still seals the last alert, and must not repeat a nonce. */
+	if (is_good)
+		way->sequence = way->sealed_bytes = 0;
 	return is_good;
 }
 
@@ -121,13 +137,14 @@ static bool update_secret(struct direction *way)
 }
 
 struct plx_tls *tls_records_create(const uint8_t *send_secret, const uint8_t *receive_secret,
-				   size_t secret_bytes)
+				   size_t secret_bytes, uint64_t key_life_bytes)
 {
 	struct plx_tls *tls = calloc(1, sizeof(*tls));
 
 	if (!tls)
 		return NULL;
 	tls->out.is_sending = true;
+	tls->key_life_bytes = key_life_bytes;
 	if (set_secret(&tls->out, send_secret, secret_bytes) &&
 	    set_secret(&tls->in, receive_secret, secret_bytes))
 		return tls;
@@ -185,6 +202,7 @@ static bool seal(struct direction *way, uint8_t *record, uint8_t content, struct
 	int unused;
 
 	memcpy(record, (uint8_t[]){ APPLICATION_DATA, 3, 3, length >> 8, length }, HEADER_BYTES);
+	way->sealed_bytes += HEADER_BYTES + length;
 	bool is_good = begin_record(way, record);
 	while (is_good && bytes) {
 		while (from->skip >= from->iov->iov_len)
@@ -252,7 +270,7 @@ static int take_handshake(struct plx_tls *tls, const uint8_t *at, size_t left)
 			tls->message_left -= bytes;
 			tls->message_have = tls->message_left ? MESSAGE_HEADER_BYTES : 0;
 		} else if (header[0] == KEY_UPDATE && tls->message_left == 1 && left == 1 &&
-			   *at <= 1) {
+			   *at <= 1 && tls->key_updates++ < MAX_KEY_UPDATES_PER_RECEIVE) {
 			tls->message_have = 0;
 			tls->owes_key_update |= *at;
 			return update_secret(&tls->in) ? 0 : -ENOMEM;
@@ -278,7 +296,21 @@ static ssize_t open_record(struct plx_tls *tls, uint8_t *to, const uint8_t *reco
 		return (ssize_t)bytes;
 	if (to[bytes] == HANDSHAKE && bytes)
 		return take_handshake(tls, to, bytes);
-	return to[bytes] == ALERT && bytes == 2 && to[1] == CLOSE_NOTIFY ? -EPIPE : -EPROTO;
+	if (to[bytes] != ALERT || bytes != 2)
+		return -EPROTO;
+	tls->peer_has_aborted = to[1] != CLOSE_NOTIFY;
+	return tls->peer_has_aborted ? -EPROTO : -EPIPE;
+}
+
+static void fail(struct plx_tls *tls, int code, size_t record_length)
+{
+	tls->failure = code;
+	if (record_length > FULL_RECORD_BYTES - HEADER_BYTES)
+		tls->alert = RECORD_OVERFLOW;
+	else if (code == -EBADMSG)
+		tls->alert = BAD_RECORD_MAC;
+	else if (code != -EPIPE)
+		tls->alert = code == -EPROTO ? UNEXPECTED_MESSAGE : INTERNAL_ERROR;
 }
 
 /* Opens the whole records among the bytes, keeps the rest, and returns how much data they had. */
@@ -286,6 +318,7 @@ static size_t open_records(struct plx_tls *tls, uint8_t *to, const uint8_t *at, 
 {
 	size_t total = 0;
 
+	tls->key_updates = 0;
 	while (left >= HEADER_BYTES) {
 		size_t length = at[3] << 8 | at[4];
 		bool is_valid = at[0] == APPLICATION_DATA && length > TAG_BYTES &&
@@ -295,7 +328,7 @@ static size_t open_records(struct plx_tls *tls, uint8_t *to, const uint8_t *at, 
 			break;
 		ssize_t bytes = is_valid ? open_record(tls, to + total, at, length) : -EPROTO;
 		if (plx_unlikely(bytes < 0)) {
-			tls->failure = (int)bytes;
+			fail(tls, (int)bytes, length);
 			return total;
 		}
 		total += bytes;
@@ -303,7 +336,7 @@ static size_t open_records(struct plx_tls *tls, uint8_t *to, const uint8_t *at, 
 		left -= HEADER_BYTES + length;
 	}
 	if (!keep(&tls->unfinished, at, left))
-		tls->failure = -ENOMEM;
+		fail(tls, -ENOMEM, 0);
 	return total;
 }
 
@@ -398,6 +431,7 @@ ssize_t tls_send(struct plx_tls *tls, int fd, const struct iovec *iov, size_t co
 	size_t offered = plx_iov_bytes(iov, count);
 	int code = 0;
 
+	tls->owes_key_update |= tls->out.sealed_bytes >= tls->key_life_bytes;
 	if (plx_unlikely(tls->unsent.bytes))
 		code = send_records(tls, fd, tls->unsent.data, tls->unsent.bytes);
 	if (plx_unlikely(tls->owes_key_update || tls->update_left) && !code && !tls->unsent.bytes)
@@ -414,9 +448,10 @@ ssize_t tls_send(struct plx_tls *tls, int fd, const struct iovec *iov, size_t co
 
 void tls_say_goodbye(struct plx_tls *tls, int fd)
 {
-	static const uint8_t alert[] = { ALERT_WARNING, CLOSE_NOTIFY };
+	const uint8_t alert[] = { tls->alert ? ALERT_FATAL : ALERT_WARNING, tls->alert };
 	uint8_t record[OVERHEAD_BYTES + sizeof(alert)];
 
-	if (!is_blocked(tls) && seal_bytes(&tls->out, record, ALERT, alert, sizeof(alert)))
+	if (!is_blocked(tls) && !tls->peer_has_aborted &&
+	    seal_bytes(&tls->out, record, ALERT, alert, sizeof(alert)))
 		sock_send_plain(fd, &(struct iovec){ record, sizeof(record) }, 1);
 }

@@ -51,6 +51,7 @@ def derive(
 
 _libssl = ctypes.CDLL("libssl.so.3")
 _TLS_1_3, _WANT_READ, _ZERO_RETURN = 0x304, 2, 6
+_REASON_MASK, _FIRST_ALERT_REASON = 0x7FFFFF, 1000
 _USE = ctypes.CFUNCTYPE(
     c_int, c_void_p, c_void_p, POINTER(c_char_p), POINTER(c_size_t), POINTER(c_void_p)
 )
@@ -79,6 +80,7 @@ class TlsSocket:
     ) -> None:
         self.raw, self.psk = raw, psk
         self.saw_close_notify = False
+        self.fatal_alert = 0
         self._identity = psk.identity.encode()
         self._buffer = ctypes.create_string_buffer(1 << 19)
         context = _new("SSL_CTX_new", _new("TLS_method"))
@@ -172,7 +174,10 @@ class TlsSocket:
         while (count := _libssl.SSL_read(self._ssl, self._buffer, len(self._buffer))) > 0:
             pieces.append(ctypes.string_at(self._buffer, count))
         error = _libssl.SSL_get_error(self._ssl, count)
-        assert error in (_WANT_READ, _ZERO_RETURN), "libssl refused a record"
+        if error not in (_WANT_READ, _ZERO_RETURN):
+            reason = _function("ERR_peek_error", c_long)() & _REASON_MASK
+            assert reason > _FIRST_ALERT_REASON, "libssl refused a record"
+            self.fatal_alert = reason - _FIRST_ALERT_REASON
         self.saw_close_notify = error == _ZERO_RETURN
         return b"".join(pieces)
 

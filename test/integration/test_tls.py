@@ -129,6 +129,8 @@ DAMAGE = {
     "too long": lambda first, record: record[:3] + b"\xff\xff",
     "too short": lambda first, record: record[:3] + b"\0\x10" + bytes(16),
 }
+UNEXPECTED_MESSAGE, BAD_RECORD_MAC, RECORD_OVERFLOW = 10, 20, 22
+ALERTS = {"type": UNEXPECTED_MESSAGE, "too short": UNEXPECTED_MESSAGE, "too long": RECORD_OVERFLOW}
 
 
 def test_a_damaged_record_ends_that_connection_and_writes_nothing(target):
@@ -144,6 +146,7 @@ def test_a_damaged_record_ends_that_connection_and_writes_nothing(target):
             record = queue.channel.seal(queue.capsule(nvme.write(64, b"c" * 512))[1])
             queue.channel.raw.sendall(damage(first, record))
             queue.wait_closed()
+            assert queue.channel.fatal_alert == ALERTS.get(name, BAD_RECORD_MAC), name
             assert witness.check(nvme.read(64, 1)).data == b"b" * 512, name
 
         def send_noise():
@@ -152,6 +155,18 @@ def test_a_damaged_record_ends_that_connection_and_writes_nothing(target):
             queue.receive()
 
         check_logged(target.daemon, "a TLS record was damaged", Closed, send_noise)
+
+
+def test_a_flood_of_key_updates_ends_that_connection(target):
+    with connect(target) as controller:
+        queue, records = controller.io_queue(), b""
+        for _ in range(100):
+            queue.channel.update_keys()
+            queue.channel.step()
+            records += queue.channel.output()
+        queue.channel.raw.sendall(records)
+        queue.wait_closed()
+        assert queue.channel.fatal_alert == UNEXPECTED_MESSAGE
 
 
 def test_a_termination_is_encrypted_and_followed_by_close_notify(target):

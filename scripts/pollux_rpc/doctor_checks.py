@@ -20,7 +20,8 @@ AMPLE_FILES = 65536
 AMPLE_LOCKED_BYTES = 64 << 30
 CAP_IPC_LOCK = 14
 NVME_CLASS = "0x010802"
-SETUP = "scripts/setup.sh" if (ROOT / "scripts/setup.sh").exists() else "pollux-setup"
+# An installed tree has scripts/setup.sh too, but nobody works there.
+SETUP = "scripts/setup.sh" if Path(ROOT, "configure").exists() else "pollux-setup"
 
 
 @dataclass

@@ -50,6 +50,13 @@ def test_the_daemon_and_the_client_serve_a_disk(prefix):
         assert NQN in output(*rpc, "status", cwd="/")
 
 
+def test_doctor_names_the_installed_command_in_its_fixes(prefix, tmp_path):
+    (tmp_path / "proc").mkdir()
+    argv = [prefix / "bin/pollux-rpc", "-s", tmp_path / "none", "doctor", "--root", tmp_path]
+    said = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
+    assert "HUGEMEM=2048 pollux-setup" in said
+
+
 def test_the_tools_do_verified_io(prefix):
     config = prefix / "share/doc/pollux/examples/hello_bdev/bdev.json"
     job = ["--thread", "--name=job", "--filename=Malloc0", "--rw=write", "--verify=crc32c"]

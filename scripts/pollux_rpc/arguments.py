@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -67,9 +68,24 @@ def spelled(flag: str) -> str:
     return hyphenated(name[2:]) + equals + value if flag.startswith("--") else flag
 
 
+class Formatter(argparse.HelpFormatter):
+    """Left to find the width, argparse imports shutil and its compressors, even to show no help."""
+
+    def __init__(self, prog: str) -> None:
+        try:
+            columns = int(os.environ.get("COLUMNS") or os.get_terminal_size(1).columns)
+        except (OSError, ValueError):
+            columns = 0
+        super().__init__(prog, width=(columns if columns > 0 else 80) - 2)
+
+
 class MethodParser(argparse.ArgumentParser):
     def __init__(self, method: Method) -> None:
-        super().__init__(prog=f"rpc.py {method.name}", description=method.help.replace("%", "%%"))
+        super().__init__(
+            prog=f"rpc.py {method.name}",
+            description=method.help.replace("%", "%%"),
+            formatter_class=Formatter,
+        )
         self.options = options_of(method)
         self.taken = {"-h", "--help"}
         for option in sorted(self.options, key=lambda option: option.param.position):

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def find_program() -> str:
-    build = Path(os.environ.get("POLLUX_BUILD", ROOT / "build"))
+    build = Path(os.environ.get("POLLUX_BUILD", Path(ROOT, "build")))
     folders = [build / "bin", Path(sys.argv[0]).absolute().parent, *os.get_exec_path()]
     if program := shutil.which(PROGRAM, path=os.pathsep.join(map(str, folders))):
         return program

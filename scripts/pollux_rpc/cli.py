@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import config, tools
-from .arguments import MethodParser
+from .arguments import Formatter, MethodParser
 from .client import Client, CommandError, failure_of
 from .schema import Catalogue, Json, Method
 
@@ -30,6 +30,7 @@ def main_parser() -> argparse.ArgumentParser:
         description="Calls a Pollux daemon. Without a command, reads one a line from standard "
         "input. COMMAND --help describes a command.",
         add_help=False,
+        formatter_class=Formatter,
     )
     add = parser.add_argument
     add("-h", "--help", action="store_true", help="show this and the commands")

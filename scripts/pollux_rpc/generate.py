@@ -225,7 +225,7 @@ def describe(param: Param, shape: str, tag: str) -> str:
 def main() -> None:
     folder, output = map(Path, sys.argv[1:])
     try:
-        generator = Generator(Folder(folder))
+        generator = Generator(Folder(str(folder)))
     except SchemaError as error:
         sys.exit(f"the schema of {folder}: {error}")
     output.mkdir(parents=True, exist_ok=True)

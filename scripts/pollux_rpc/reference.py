@@ -8,11 +8,12 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from .options import options_of
 from .schema import ROOT, Folder, Method, Param, all_folders
 
-PAGE = ROOT / "docs" / "rpc-reference.md"
+PAGE = Path(ROOT, "docs", "rpc-reference.md")
 COMMAND = "PYTHONPATH=scripts python3 -m pollux_rpc.reference"
 INTRODUCTION = f"""\
 # RPC reference
@@ -72,7 +73,7 @@ def describe(method: Method) -> Iterator[str]:
 
 
 def render(folders: list[Folder]) -> Iterator[str]:
-    served = {str(f.path.relative_to(ROOT)): f.methods() for f in folders if f.raw_methods}
+    served = {str(Path(f.path).relative_to(ROOT)): f.methods() for f in folders if f.raw_methods}
     yield INTRODUCTION
     yield row("Folder", "Methods") + "\n|---|---|"
     for title, methods in served.items():

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from glob import glob
 from typing import Any
 
 Json = dict[str, Any]
 
-ROOT = Path(__file__).resolve().parents[2]
+# Paths are strings here: importing pathlib would add a tenth to the time of a call.
+ROOT = os.path.normpath(os.path.realpath(__file__) + "/../../..")
 INTEGER_RANGES = {
     "u8": (0, 2**8 - 1),
     "u16": (0, 2**16 - 1),
@@ -164,20 +166,21 @@ def leaves(params: list[Param]) -> Iterator[Param]:
 class Folder:
     """The schema of one folder. Methods are checked as they are asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
         self.groups: dict[str, Json] = {}
         self.raw_methods: dict[str, Json] = {}
         self.refusals: list[Json] = []
-        for file in sorted(path.glob("rpc*.json")):
-            self._read(file)
+        for file in sorted(glob("rpc*.json", root_dir=path)):
+            self._read(os.path.join(path, file))
 
-    def _read(self, file: Path) -> None:
+    def _read(self, file: str) -> None:
         try:
-            raw = json.loads(file.read_bytes())
+            with open(file, "rb") as stream:
+                raw = json.load(stream)
         except ValueError as error:
             raise SchemaError(f"{file}: {error}") from None
-        check_keys(raw, FILE_KEYS, str(file))
+        check_keys(raw, FILE_KEYS, file)
         self.groups.update(raw.get("groups", {}))
         self.refusals += raw.get("refused", [])
         for name, method in raw.get("methods", {}).items():
@@ -218,8 +221,8 @@ def inherit_policy(raw: Json, parent: Json) -> Json:
 
 def all_folders() -> list[Folder]:
     patterns = ("lib/*/rpc*.json", "module/*/*/rpc*.json", "app/*/rpc*.json")
-    paths = {file.parent for pattern in patterns for file in ROOT.glob(pattern)}
-    return [Folder(path) for path in sorted(paths)]
+    paths = {os.path.dirname(file) for pattern in patterns for file in glob(pattern, root_dir=ROOT)}
+    return [Folder(os.path.join(ROOT, path)) for path in sorted(paths)]
 
 
 class Catalogue:

@@ -231,6 +231,13 @@ def test_plugin(daemon, tmp_path, monkeypatch):
     assert run_client(daemon, "--plugin", "mine", "level").stdout == "NOTICE\n"
 
 
+def test_a_simple_call_imports_nothing_heavy():
+    command = [sys.executable, "-S", "-X", "importtime", RPC_PY[1], "--dry-run", "bdev_get_bdevs"]
+    imported = set(subprocess.run(command, capture_output=True, check=True).stderr.split())
+    assert b"argparse" in imported
+    assert not imported & {b"pathlib", b"shutil", b"subprocess", b"asyncio", b"dataclasses"}
+
+
 def test_the_reference_is_up_to_date():
     command = [sys.executable, "-m", "pollux_rpc.reference", "--check"]
     result = subprocess.run(command, cwd=ROOT / "scripts", capture_output=True, check=False)

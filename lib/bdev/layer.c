@@ -164,7 +164,6 @@ static void describe(struct plx_bdev *bdev, json_t *driver_specific)
 		layer->stack->type->describe(layer, driver_specific);
 }
 
-/* A range's reset waits for its own I/O and leaves the base alone, which its neighbours share. */
 static void carry(struct plx_bdev *bdev, struct plx_record *record)
 {
 	const struct plx_bdev_stack *stack = bdev_layer_of(bdev)->stack;
@@ -173,6 +172,7 @@ static void carry(struct plx_bdev *bdev, struct plx_record *record)
 		stack->type->carry(stack->params, record);
 }
 
+/* A range's reset waits for its own I/O and leaves the base alone, which its neighbours share. */
 const struct plx_bdev_ops bdev_range_ops = {
 	.submit = plx_bdev_layer_forward,
 	.lend = range_lend,

@@ -55,7 +55,9 @@ hot_plug() {
 # Programs get movable memory first, so fio's buffers lie in what was added.
 add_memory() {
     echo online_movable >/sys/devices/system/memory/auto_online_blocks
-    until [[ -e added ]]; do dd if=/dev/vda of=/dev/null bs=1M count=8 iflag=direct status=none; done &
+    until [[ -e added ]]; do
+        dd if=/dev/vda of=/dev/null bs=1M count=8 iflag=direct status=none
+    done &
     host add_memory
     await grep -q Movable /proc/buddyinfo
     touch added

@@ -12,6 +12,7 @@ from harness import ROOT, unavailable, wait_for
 from harness import nvme_command as nvme
 from harness import virtio_blk as blk
 from harness.bdev import MIB, create_on_file, described, names, queue_to, sparse_file
+from harness.nvme_tcp import Controller
 from harness.tcp_target import check_round_trip, noise
 from harness.vhost_user import DEVICE_FEATURES, FrontEnd
 
@@ -175,16 +176,21 @@ def test_read_only(nvmf_tgt, disk):
         assert queue.check(nvme.read(0, 1)).data == bytes(512)
 
 
-def test_the_uuid_outlasts_a_restart(nvmf_tgt, disk):
-    def uuids():
+def test_identifiers_that_nobody_gave_outlast_a_restart(nvmf_tgt, disk):
+    def identifiers():
         for name in ("a", "b"):
             create_on_file(nvmf_tgt, "aio", disk, name)
-        return [bdev["uuid"] for bdev in nvmf_tgt.bdev_get_bdevs()]
+        nqn = "nqn.2016-06.io.spdk:files"
+        with Controller(nvmf_tgt.export_tcp(nqn, "a", "b"), nqn) as controller:
+            nguids = [controller.identify(0, nsid)[104:120] for nsid in (1, 2)]
+            descriptors = [controller.identify(3, nsid) for nsid in (1, 2)]
+        assert all(map(any, nguids)) and nguids[0] != nguids[1]
+        return [bdev["uuid"] for bdev in nvmf_tgt.bdev_get_bdevs()], nguids, descriptors
 
-    before = uuids()
+    before = identifiers()
     nvmf_tgt.kill()
     nvmf_tgt.start()
-    assert uuids() == before
+    assert identifiers() == before
 
 
 def test_what_is_no_disk_is_refused(nvmf_tgt, tmp_path):

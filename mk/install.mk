@@ -78,7 +78,6 @@ install: installable
 	install -d $(call to,$(datadir)/bash-completion/completions)
 	@$(foreach name,$(command_names), \
 		ln -sf ../../pollux/completion.bash $(call to,$(datadir)/bash-completion/completions/$(name)) &&) true
-	@$(call copy_tree,644,$(wildcard monitoring/*),$(treedir))
 	@$(call copy_tree,644,README.md CHANGELOG.md SECURITY.md $(shell find docs examples -type f),$(datadir)/doc/pollux)
 
 uninstall:

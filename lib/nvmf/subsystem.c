@@ -129,20 +129,33 @@ int nvmf_subsystem_add_host(struct nvmf_subsystem *subsystem, const char *hostnq
 	return 0;
 }
 
+static bool close_controllers_of(struct nvmf_subsystem *subsystem, const char *hostnqn)
+{
+	bool had_any = false;
+
+	plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link) {
+		if (controller->admin && !strcmp(controller->hostnqn, hostnqn)) {
+			nvmf_controller_close(controller);
+			had_any = true;
+		}
+	}
+	return had_any;
+}
+
 int nvmf_subsystem_remove_host(struct nvmf_subsystem *subsystem, const char *hostnqn,
 			       struct plx_error *error)
 {
 	struct nvmf_host *host = plx_names_find(&subsystem->hosts_by_nqn, hostnqn);
 
+	/* A host can be connected and unlisted, and there is no other way to put it out. */
+	if (!host && !subsystem->allows_any_host && close_controllers_of(subsystem, hostnqn))
+		return 0;
 	if (!host)
 		return plx_fail(error, PLX_RPC_INTERNAL_ERROR, "not_found", "host",
 				"%s is not on the allow list of %s.", hostnqn, subsystem->nqn);
 	free_host(subsystem, host);
 	allow_list_changed(subsystem);
-	plx_list_for_each(struct nvmf_controller, controller, &subsystem->controllers, link) {
-		if (!strcmp(controller->hostnqn, hostnqn))
-			nvmf_controller_close(controller);
-	}
+	close_controllers_of(subsystem, hostnqn);
 	return 0;
 }
 

@@ -39,6 +39,19 @@ def test_an_authenticated_queue_stays_so(daemon):
         subsystem.connect(Host(PSK))
 
 
+def test_a_host_whose_key_was_removed_can_still_be_put_out(daemon):
+    subsystem = Subsystem(daemon, dhchap_key=KEY)
+    host = {"nqn": subsystem.nqn, "host": HOST_NQN}
+    with subsystem.connect(Host(KEY)) as controller:
+        queue = controller.io_queue()
+        daemon.keyring_file_remove_key(name=subsystem.keys["dhchap_key"])
+        daemon.take_over()
+        check_round_trip(queue)
+        daemon.nvmf_subsystem_remove_host(**host)
+        queue.wait_closed()
+    assert daemon.refused("nvmf_subsystem_remove_host", **host).data["reason"] == "not_found"
+
+
 def test_a_queue_that_has_not_passed_gains_nothing(daemon):
     subsystem = Subsystem(daemon, dhchap_key=KEY)
     with (

@@ -28,7 +28,7 @@ VHOST_INLINE struct vhost_descriptor vhost_descriptor_read(const void *table, si
 /* The baseline instruction set lacks it by name, but every x86-64 CPU runs or ignores it. */
 VHOST_INLINE void vhost_prefetch_for_write(const void *address)
 {
-	__asm__("prefetchw %a0" : : "p"(address));
+	__asm__("prefetchw (%0)" : : "r"(address));
 }
 
 /* The rare cases of vhost_chain_add(). Returns the new count, or 0 after breaking the queue. */

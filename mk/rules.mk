@@ -50,6 +50,12 @@ $(call link_rule,$(BUILD)/$(1:.c=),$(patsubst %.c,$(BUILD)/obj/%.o,$1 $(wildcard
 endef
 $(foreach source,$(test_sources),$(eval $(call test_rule,$(source),$(call needs_of,$(source)))))
 
+# test/fuzz/X_fuzz.c has such a line too. scripts/fuzz.sh configures a build that can link these.
+fuzz_support := test/fuzz/fuzz.c test/support/bdev_rig.c
+$(foreach source,$(wildcard test/fuzz/*_fuzz.c),$(eval $(call link_rule,$(BUILD)/$(source:.c=), \
+	$(patsubst %.c,$(BUILD)/obj/%.o,$(source) $(fuzz_support)), \
+	$(call closure,$(call as_folders,bdev $(call needs_of,$(source)))),-fsanitize=fuzzer)))
+
 # The load generators and the floors are the measuring stick, so no configuration changes their code.
 yardstick := $(patsubst %.c,$(BUILD)/%,$(filter-out %_bench.c,$(wildcard test/bench/*.c)))
 all: $(yardstick)
@@ -59,7 +65,7 @@ $(yardstick): $(BUILD)/%: %.c $(wildcard test/bench/*.h) $(BUILD)/config.mk
 $(BUILD)/test/bench/tcpload: private yardstick_libs := -lisal -lssl -lcrypto
 
 # For clang-tidy and editors.
-compiled_sources := $(call sources_in,$(folders) test/unit test/bench test/support)
+compiled_sources := $(call sources_in,$(folders) test/unit test/bench test/fuzz test/support)
 compile_entry = {"directory": "$(CURDIR)", "file": "$1", \
 	"command": "$(CC) $(call folder_cflags,$(call group_of,$1)) -c $1"}
 comma := ,

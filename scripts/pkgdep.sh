@@ -7,7 +7,7 @@ source scripts/common.sh
 usage() {
 	cat <<-END
 		usage: scripts/pkgdep.sh [--test] [--guest] [--lint] [--deb] [--ceph] [--bench] [--all]
-		                         [--without-fio]
+		                         [--fuzz] [--without-fio]
 
 		Installs what the build needs, and fetches the fio headers for the plugin.
 		  --test         also what the unit and integration tests and the benchmarks need
@@ -16,7 +16,8 @@ usage() {
 		  --deb          also what "make deb" needs
 		  --ceph         also the programs of a Ceph cluster, which --guest includes
 		  --bench        also what scripts/bench.py needs, which includes --guest
-		  --all          all of these
+		  --fuzz         also what scripts/fuzz.sh needs
+		  --all          all of these but --fuzz
 		  --without-fio  no fio headers
 
 		What is not a Debian package goes into $cache.
@@ -47,6 +48,7 @@ for option; do
 	--lint | --all) packages+=("${lint_packages[@]}") want_python=y ;;&
 	--deb) packages+=("${deb_packages[@]}") ;;
 	--ceph) packages+=("${ceph_packages[@]}") ;;
+	--fuzz) packages+=(clang-14 libclang-rt-14-dev llvm-14) ;;
 	--without-fio) want_fio= ;;
 	--test | --guest | --lint | --bench | --all) ;;
 	*) die "unknown option $option; see --help" ;;

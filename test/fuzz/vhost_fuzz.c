@@ -1,0 +1,38 @@
+/* uses: module/vhost/blk module/vhost/scsi module/bdev/malloc */
+/* vhost-user messages, and the split and packed rings that they set up, for both kinds of disk. */
+#include "../../lib/vhost/protocol.h"
+#include "monitor.h"
+
+static void frame(uint8_t *message, uint32_t bytes)
+{
+	((struct vhost_user_header *)message)->bytes = bytes - sizeof(struct vhost_user_header);
+}
+
+void fuzz_start(void)
+{
+	REQUIRE(!plx_vhost_set_socket_dir(fuzz_folder(), NULL));
+	rig_start();
+	fuzz_create_disk("disk");
+	fuzz_create_disk("second");
+	rig_call("vhost_create_blk_controller", "{'ctrlr':'blk','dev_name':'disk'}");
+	rig_call("vhost_create_scsi_controller", "{'ctrlr':'scsi'}");
+	rig_call("vhost_scsi_controller_add_target",
+		 "{'ctrlr':'scsi','scsi_target_num':0,'bdev_name':'second'}");
+}
+
+void fuzz_run(struct input input)
+{
+	static struct vhost_user_header question = { VHOST_USER_GET_MAX_MEM_SLOTS,
+						     VHOST_USER_VERSION };
+	static struct vhost_user_header answer = { VHOST_USER_GET_MAX_MEM_SLOTS,
+						   VHOST_USER_VERSION | VHOST_USER_REPLY, 8 };
+	static const struct protocol protocol = { frame,
+						  sizeof(question),
+						  { &question, sizeof(question) },
+						  { &answer, sizeof(answer) } };
+
+	const char *name = input_number(&input, 1) & 1 ? "scsi" : "blk";
+
+	monitor_run(&protocol, name, input);
+	AWAIT(!rig_buffer_bytes());
+}

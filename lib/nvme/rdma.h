@@ -21,12 +21,16 @@ struct rdma_command {
 	struct ibv_sge sges[PLX_RDMA_MAX_SGES];
 	uint8_t sge_count;
 	bool is_read, is_sent, is_answered;
+	uint8_t fuse;
 	uint16_t status;
 	uint32_t position; /* in the send queue */
 	uint64_t result;
 	struct rdma_qpair *queue;
 	void *bounce; /* a copy of data that the device cannot reach as it lies */
 	struct plx_iobuf_wait wait;
+	/* Only with `fuse`. */
+	struct rdma_command *other_half;
+	bool is_ready;
 };
 
 /* Zeroed for each connection. */
@@ -42,6 +46,7 @@ struct rdma_link {
 	struct plx_list to_send, sending;
 	struct plx_flush flush;
 	struct plx_iobuf_user buffers;
+	struct rdma_command *first_half; /* of the fused pair that is being submitted */
 
 	/* In control tasks: the last event of connection management. */
 	bool has_event, is_established, has_ended;

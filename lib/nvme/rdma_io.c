@@ -88,9 +88,38 @@ static inline bool describe(struct rdma_link *link, struct rdma_command *command
 
 /* ---- Sending ---- */
 
+static __attribute__((noinline)) void pair_up(struct rdma_link *link, struct rdma_command *command)
+{
+	command->is_ready = false;
+	command->other_half = NULL;
+	if (command->fuse == PLX_NVME_SQE_FUSE_FIRST) {
+		link->first_half = command;
+	} else {
+		command->other_half = link->first_half;
+		link->first_half->other_half = command;
+	}
+}
+
+/* A target pairs whatever is adjacent, so neither half goes while the other waits for a buffer. */
+static __attribute__((noinline)) void enqueue_half(struct rdma_link *link,
+						   struct rdma_command *command)
+{
+	struct rdma_command *other = command->other_half;
+	bool is_first = command->fuse == PLX_NVME_SQE_FUSE_FIRST;
+
+	command->is_ready = true;
+	if (!other || !other->is_ready)
+		return;
+	plx_list_append(&link->to_send, is_first ? &command->link : &other->link);
+	plx_list_append(&link->to_send, is_first ? &other->link : &command->link);
+}
+
 static inline void enqueue(struct rdma_link *link, struct rdma_command *command)
 {
-	plx_list_append(&link->to_send, &command->link);
+	if (plx_unlikely(command->fuse))
+		enqueue_half(link, command);
+	else
+		plx_list_append(&link->to_send, &command->link);
 	plx_flush_request(&link->flush);
 }
 
@@ -143,6 +172,9 @@ void nvme_rdma_submit(struct plx_nvme_qpair *qpair, struct nvme_slot *slot,
 					      .cdw15 = call->cdw15 };
 	command->is_read = PLX_NVME_DIRECTION_OF(code) == PLX_NVME_TO_HOST;
 	command->is_sent = command->is_answered = false;
+	command->fuse = call->fuse;
+	if (plx_unlikely(call->fuse))
+		pair_up(link, command);
 	command->sge_count = 1;
 	command->sges[0] =
 		(struct ibv_sge){ (uintptr_t)capsule, sizeof(capsule->sqe), link->capsule_key };

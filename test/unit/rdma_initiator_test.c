@@ -4,6 +4,7 @@
 #include "unit.h"
 #include "unit_reactors.h"
 
+#include <pollux/iobuf.h>
 #include <pollux/nvme.h>
 #include <pollux/rpc.h>
 
@@ -211,6 +212,77 @@ TEST(a_write_ends_only_when_the_device_has_finished_with_its_data)
 	CU_ASSERT_EQUAL(ios[0].status, PENDING);
 	rdma_model.withholds_acks = false;
 	expect(2, 0);
+	detach(AMPLE);
+}
+
+/* A user that holds nothing draws on the reserve, so each buffer has one of its own. */
+struct hoarded {
+	struct plx_iobuf_user user;
+	void *buffer;
+	size_t bytes;
+	struct hoarded *next;
+};
+
+static void hoard_buffers(void *arg)
+{
+	struct hoarded **first = arg;
+
+	for (size_t bytes = PLX_IOBUF_MAX_BYTES; bytes >= RIG_BLOCK_BYTES;) {
+		struct hoarded *each = malloc(sizeof(*each));
+
+		*each = (struct hoarded){ .bytes = bytes, .next = *first };
+		plx_iobuf_user_init(&each->user, PLX_IOBUF_NESTED);
+		each->buffer = plx_iobuf_get(&each->user, bytes, NULL);
+		if (each->buffer) {
+			*first = each;
+		} else {
+			free(each);
+			bytes /= 2;
+		}
+	}
+}
+
+static void release_buffers(void *first)
+{
+	for (struct hoarded *each = first, *next; each; each = next) {
+		next = each->next;
+		plx_iobuf_put(&each->user, each->buffer, each->bytes);
+		free(each);
+	}
+}
+
+static void submit_fused(void *arg)
+{
+	struct io *io = arg;
+
+	io->request.done = io_done;
+	io->status = PENDING;
+	CU_ASSERT(plx_nvme_compare_and_write(qpair, &ns, &io->request, io->iov, ns.num_blocks - 1,
+					     1, 0));
+}
+
+TEST(a_fused_pair_stays_together_while_a_half_waits_for_a_buffer)
+{
+	/* The first pair finds zeroes, and the second what the first wrote. */
+	char *halves[] = { memset(unregistered, 0, PAGE), memset(registered, 'a', PAGE) };
+	struct iovec block = { NULL, RIG_BLOCK_BYTES };
+
+	attach(AMPLE);
+	for (unsigned copied = 0; copied < 2; copied++) {
+		struct hoarded *hoard = NULL;
+
+		ios[1].iov[0] = ios[1].iov[1] = block;
+		ios[1].iov[copied].iov_base = halves[0];
+		ios[1].iov[!copied].iov_base = halves[1];
+		plx_reactor_call(plx_reactor_at(1), hoard_buffers, &hoard);
+		plx_reactor_call(plx_reactor_at(1), submit_fused, &ios[1]);
+		set_page(&ios[0], registered, true);
+		submit(1);
+		expect(1, 0);
+		CU_ASSERT_EQUAL(ios[1].status, PENDING);
+		plx_reactor_call(plx_reactor_at(1), release_buffers, hoard);
+		expect(2, 0);
+	}
 	detach(AMPLE);
 }
 

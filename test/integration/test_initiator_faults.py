@@ -86,6 +86,19 @@ def test_flush_and_fua_reach_the_controller(initiator, target):
     assert (write.cdw12 >> 30, flush.opcode) == (1, FLUSH)
 
 
+def test_a_disk_without_a_write_cache_takes_no_path_that_has_one(initiator, target):
+    """Its users have been told that they need not flush."""
+    many_controllers, no_write_cache = (76, 1, 2), (525, 1, 0)
+    target.identify_fields = [many_controllers, no_write_cache]
+    attach(initiator, target)
+    with ScriptedTarget() as other:
+        other.identify_fields = [many_controllers]
+        assert "write cache" in str(refusal(initiator, other))
+        other.identify_fields.append(no_write_cache)
+        assert attach(initiator, other) == ["Nvme0n1"]
+        initiator.detach()
+
+
 READ_LIES = {
     "unknown id": (Fatal.INVALID_FIELD, lambda link, r: link.response(r.cid ^ 0x0FFF)),
     "stale id": (Fatal.INVALID_FIELD, lambda link, r: link.data(r.cid ^ 0x1000, JUNK)),

@@ -27,12 +27,13 @@ static uint32_t io_types(const struct plx_nvme_ns *ns)
 	       (ns->max_compare_and_write_blocks ? PLX_IO_BIT(PLX_IO_COMPARE_AND_WRITE) : 0);
 }
 
-/* Whether `ns` can serve a disk that has a path. */
+/* Whether `ns` can serve a disk that has a path. Nobody flushes a disk that has no cache. */
 static bool disk_accepts(struct disk *disk, const struct plx_nvme_ns *ns)
 {
 	const struct path *first = plx_list_first(&disk->paths, struct path, disk_link);
 
 	return namespaces_are_same(&first->ns, ns) && !(disk->bdev.limits.types & ~io_types(ns)) &&
+	       (disk->bdev.info.has_write_cache || !ns->has_write_cache) &&
 	       disk->bdev.limits.max_compare_and_write_blocks <= ns->max_compare_and_write_blocks;
 }
 
@@ -211,7 +212,8 @@ static int path_add(struct controller *controller, uint32_t nsid, struct plx_err
 	struct disk *disk = disk_find(controller->group, nsid);
 	if (disk && !(ns->is_shared && disk_accepts(disk, ns)))
 		return plx_fail(error, -EINVAL, "different_namespace", NULL,
-				"Namespace %u at %s is not the one behind %s, or is not shared.",
+				"Namespace %u at %s is not the one behind %s, is not shared, or "
+				"differs in its commands or write cache.",
 				nsid, controller_address(controller)->trid.traddr, name);
 	struct path *path = malloc(sizeof(*path));
 	if (!path)

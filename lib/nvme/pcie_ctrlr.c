@@ -321,6 +321,7 @@ int pcie_ctrlr_prepare(struct pcie_ctrlr *pcie, struct plx_error *error)
 void pcie_ctrlr_finish(struct pcie_ctrlr *pcie)
 {
 	plx_dma_free((void *)pcie->shadow);
+	pcie->shadow = NULL; /* one that was inherited is opened until that succeeds */
 }
 
 void pcie_transport_register(struct nvme_transport *transport)

@@ -68,6 +68,7 @@ static void close_drive(struct plx_nvme_ctrlr *ctrlr)
 	struct drive *drive = drive_of(ctrlr);
 
 	plx_watch_stop(drive->recall);
+	drive->recall = NULL;
 	pcie_ctrlr_finish(&drive->pcie);
 	plx_control_unlock();
 	plx_pci_close(drive->device);

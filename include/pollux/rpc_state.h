@@ -20,6 +20,8 @@ bool plx_rpc_saves_secrets(void);
 bool plx_state_awaits(const char *method, json_t *params);
 /* True while the file's calls are being made at start-up. */
 bool plx_state_is_restoring(void);
+/* Likewise for a configuration file, or that. */
+bool plx_rpc_config_is_loading(void);
 
 /* ---- For lib/app ---- */
 

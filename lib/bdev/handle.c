@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <pollux/rpc_state.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -63,6 +64,9 @@ int plx_bdev_open(const char *name, const struct plx_bdev_user *user,
 
 	if (!core)
 		return -ENODEV;
+	/* A guest can write a partition table, and that must not stop the next start. */
+	if (plx_rpc_config_is_loading() && rival(core, user->access))
+		bdev_stacks_give_up(core);
 	const struct plx_bdev_handle *other = rival(core, user->access);
 	if (other)
 		return plx_fail(error, -EPERM, "bdev_in_use", "name",

@@ -232,4 +232,6 @@ void bdev_inherit_identity(struct plx_bdev_info *info);
 
 /* stack.c */
 void bdev_stacks_build_on(const struct bdev_core *core);
+/* Ends a stack that examination found on it, if none of its layers is open. */
+void bdev_stacks_give_up(const struct bdev_core *core);
 void bdev_stacks_save(json_t *config);

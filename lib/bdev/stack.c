@@ -84,6 +84,30 @@ void bdev_stacks_build_on(const struct bdev_core *core)
 	}
 }
 
+static bool is_unused(const struct plx_bdev_stack *stack)
+{
+	plx_list_for_each(struct plx_bdev_layer, layer, &stack->layers, link) {
+		if (!plx_list_is_empty(&layer->bdev.core->handles))
+			return false;
+	}
+	return true;
+}
+
+void bdev_stacks_give_up(const struct bdev_core *core)
+{
+	plx_list_for_each(struct plx_bdev_stack, stack, &stacks, link) {
+		if (!stack->base || stack->base->core != core || stack->type->save ||
+		    !is_unused(stack))
+			continue;
+		plx_log_warning("Ignoring the %s '%s': the configuration uses the whole bdev",
+				stack->type->name, stack->name);
+		/* Its layers go a moment later, and nobody can open them meanwhile. */
+		stack->base->access = PLX_BDEV_READ;
+		dismantle(stack, true);
+		return;
+	}
+}
+
 void bdev_stacks_save(json_t *config)
 {
 	plx_list_for_each(struct plx_bdev_stack, stack, &stacks, link) {

@@ -7,6 +7,9 @@
 #include "internal.h"
 
 #include <errno.h>
+#include <pollux/rpc_state.h>
+
+static bool is_loading;
 
 static const char *string_of(json_t *object, const char *key)
 {
@@ -159,8 +162,10 @@ int plx_rpc_config_apply(json_t *config, bool ignore_errors, struct plx_error *e
 {
 	for (size_t i = 0; i < json_array_size(config) && !plx_control_is_stopping(); i++) {
 		json_t *call = json_array_get(config, i);
-		int result = rpc_config_call_is_due(call) ? make_call(call, error) : 0;
 
+		is_loading = true;
+		int result = rpc_config_call_is_due(call) ? make_call(call, error) : 0;
+		is_loading = false;
 		if (result && !ignore_errors)
 			return result;
 		if (result)
@@ -168,4 +173,9 @@ int plx_rpc_config_apply(json_t *config, bool ignore_errors, struct plx_error *e
 		plx_task_yield();
 	}
 	return 0;
+}
+
+bool plx_rpc_config_is_loading(void)
+{
+	return is_loading || plx_state_is_restoring();
 }

@@ -24,7 +24,8 @@ run_demo() {
 	local blk="-chardev socket,id=blk,path=$work/vhost.0 -device vhost-user-blk-pci,chardev=blk"
 	local scsi="-chardev socket,id=scsi,path=$work/vhost.1 -device vhost-user-scsi-pci,chardev=scsi"
 	local accel=tcg
-	[[ -w /dev/kvm ]] && accel=kvm
+	# Some virtual machines have a /dev/kvm of another kind, which cannot boot an ordinary guest.
+	[[ -w /dev/kvm && (-d /sys/module/kvm_intel || -d /sys/module/kvm_amd) ]] && accel=kvm
 	accel=${ACCEL:-$accel}
 
 	say "starting vhost with a RAM disk of 128 MiB, in two parts"

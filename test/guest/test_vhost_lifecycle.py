@@ -89,7 +89,7 @@ def test_seabios_boots_from_it(start_daemon, tmp_path, name):
 @pytest.mark.full
 def test_the_demo_boots_a_guest_on_both_types(build, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("d")
-    env = {"BUILD": os.path.relpath(build, ROOT), "TMPDIR": str(scratch), "ACCEL": "tcg"}
+    env = {"BUILD": os.path.relpath(build, ROOT), "TMPDIR": str(scratch)}
     argv = [ROOT / "scripts/demo.sh", "vm", "--once"]
     output = subprocess.check_output(argv, env=os.environ | env, text=True)
     assert re.findall(r"made ext4 on (\S+),", output) == ["/dev/vda", "/dev/sda"]

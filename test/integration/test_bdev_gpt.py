@@ -63,6 +63,22 @@ def test_a_copy_of_a_disk_gets_other_uuids(nvmf_tgt, disk):
     assert uuid.UUID(described(nvmf_tgt, "bp1")["uuid"]) != uuid.UUID(GUID)
 
 
+@pytest.mark.parametrize("flag", ["-c", "--state"])
+def test_a_table_that_a_guest_wrote_does_not_stop_the_next_start(
+    start_daemon, disk, tmp_path, flag
+):
+    served, saved = sparse_file(tmp_path / "served"), tmp_path / "state"
+    first = start_daemon("vhost", "--state", saved)
+    create_on_file(first, "aio", served, block_size=512)
+    first.vhost_create_blk_controller(ctrlr="vm", dev_name="f")
+    first.stop()
+    served.write_bytes(disk.read_bytes())
+    second = start_daemon("vhost", flag, saved)
+    assert second.vhost_get_controllers()[0]["backend_specific"]["block"]["bdev"] == "f"
+    assert names(second) == ["f"]
+    assert "Ignoring the partition table of 'f'" in second.log
+
+
 def test_a_guests_own_table_is_left_alone(nvmf_tgt, tmp_path):
     create_on_file(nvmf_tgt, "aio", partition(tmp_path / "disk", "type=linux"), block_size=512)
     assert [bdev["claimed"] for bdev in nvmf_tgt.bdev_get_bdevs()] == [False]

@@ -30,12 +30,11 @@ void nvmf_queues_sweep(void (*visit)(struct plx_nvmf_queue *queue, void *arg), v
 
 void nvmf_queue_pause(struct plx_nvmf_queue *queue)
 {
+	/* Even if it is paused: a command that it took before may have locked it since. */
+	if (queue->is_locked && queue->is_io)
+		plx_nvmf_queue_close(queue);
 	if (queue->is_paused || queue->state == NVMF_QUEUE_CLOSED)
 		return;
-	if (queue->is_locked && queue->is_io) {
-		plx_nvmf_queue_close(queue);
-		return;
-	}
 	queue->is_paused = true;
 	plx_timer_stop(&queue->deadline);
 	nvmf_handover_ops(queue->port)->pause(queue);

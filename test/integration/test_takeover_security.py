@@ -1,6 +1,8 @@
 """Keys and authenticated queues pass to a new daemon. Connections with TLS do not."""
 
+import contextlib
 import re
+import signal
 
 import pytest
 
@@ -69,6 +71,27 @@ def test_a_queue_that_has_not_passed_gains_nothing(daemon):
             lost.wait_closed()
         check_round_trip(queue)
         honest.admin.check(nvme.keep_alive())
+
+
+def test_a_queue_that_joins_as_the_pause_begins_gains_nothing(daemon):
+    subsystem = Subsystem(daemon, dhchap_key=KEY)
+    for _ in range(3):
+        with subsystem.connect(Host(KEY)) as honest:
+            intruders = [honest.open_queue() for _ in range(16)]
+            successor = daemon.stop_successor_at("mapped")
+            # It wakes to both at once, so it may take a Connect before the pause and run it after.
+            daemon.process.send_signal(signal.SIGSTOP)
+            successor.send_signal(signal.SIGCONT)
+            connects = [
+                queue.submit(nvme.connect(subsystem.nqn, qid, 32, cntlid=honest.cntlid))
+                for qid, queue in enumerate(intruders, 1)
+            ]
+            daemon.process.send_signal(signal.SIGCONT)
+            daemon.yield_to(successor)
+            for queue, connect in zip(intruders, connects, strict=True):
+                with contextlib.suppress(Closed, ConnectionError):
+                    queue.wait(connect)
+                    assert queue.execute(nvme.read(0, 1)).status
 
 
 def test_tls_is_named_and_reconnects(daemon):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,6 @@ class Target:
         self.setup, self.folder, self.pid = setup, folder, pid
         self.client = Client(str(folder / "rpc"), 0, timeout=120, retries=0, verbose=False)
         self.transports: set[str] = set()
-        self.subsystem_count = 0
 
     def call(self, method: str, **params: Any) -> Any:
         return self.client.call(method, params)
@@ -71,8 +71,8 @@ class Target:
         where |= {"traddr": address, "trsvcid": str(unused_port())}
         ids = []
         for bdev in bdevs:
-            self.subsystem_count += 1
-            nqn = f"nqn.2016-06.io.spdk:bench{self.subsystem_count}"
+            # Linux's disk is found by this name and overwritten, so no other target may have it.
+            nqn = f"nqn.2016-06.io.spdk:bench-{uuid.uuid4()}"
             self.call("nvmf_create_subsystem", nqn=nqn, allow_any_host=True)
             self.call("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": bdev})
             self.call("nvmf_subsystem_add_listener", nqn=nqn, listen_address=where)

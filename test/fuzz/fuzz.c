@@ -74,6 +74,15 @@ void fuzz_create_disk(const char *name)
 		 FUZZ_BLOCKS, RIG_BLOCK, strcmp(name, "disk") ? "" : ",'uuid':'" FUZZ_UUID "'");
 }
 
+void fuzz_create_slow_disk(const char *name)
+{
+	fuzz_create_disk("base");
+	rig_call("bdev_delay_create",
+		 "{'name':'%s','base_bdev_name':'base','avg_read_latency':200,"
+		 "'p99_read_latency':200,'avg_write_latency':200,'p99_write_latency':200}",
+		 name);
+}
+
 static void do_nothing(void *arg)
 {
 }

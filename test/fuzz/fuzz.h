@@ -39,6 +39,8 @@ const char *fuzz_folder(void);
 void fuzz_write_file(const char *path, const void *data, size_t bytes);
 /* A RAM disk of FUZZ_BLOCKS. The one named "disk" has FUZZ_UUID. */
 void fuzz_create_disk(const char *name);
+/* One whose I/O ends in a later pass. It needs module/bdev/delay. */
+void fuzz_create_slow_disk(const char *name);
 /* Lets the reactors finish a pass, and the tasks that they started begin. */
 void fuzz_settle(void);
 /* Yields for as long as it takes: libFuzzer's timeout reports a hang. */

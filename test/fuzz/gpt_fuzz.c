@@ -37,7 +37,8 @@ void fuzz_run(struct input input)
 {
 	static const struct plx_bdev_ops ops = { .submit = submit, .destroy = destroy };
 	struct plx_bdev bdev = {
-		.info = { "disk", "Fuzzed disk", .num_blocks = FUZZ_BLOCKS, .block_size = RIG_BLOCK },
+		.info = { "disk", "Fuzzed disk", .num_blocks = FUZZ_BLOCKS,
+			  .block_size = RIG_BLOCK },
 		.limits.types = PLX_IO_ALL_TYPES,
 		.ops = &ops,
 	};

@@ -1,4 +1,4 @@
-/* uses: nvmf module/bdev/malloc */
+/* uses: nvmf module/bdev/malloc module/bdev/delay */
 /* Fabrics, admin and I/O commands on the controller. A step is a queue, a command and its data. */
 #include "subsystem.h"
 

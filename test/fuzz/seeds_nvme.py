@@ -15,6 +15,7 @@ from harness.nvme_tcp import CC, CC_ENABLED
 
 DATA = bytes(BLOCK)
 SLOT_BITS = 12
+SLOW = 2  # the namespace whose I/O ends later
 ENABLE = nvme.set_property(CC, CC_ENABLED)
 # By the bits of an ICReq.
 DIGESTS = [(False, False), (True, False), (False, True), (True, True)]
@@ -34,6 +35,8 @@ REGISTERS = [
 ]
 IO = [
     [nvme.write(0, DATA, fua=True), nvme.read(0, 2), nvme.read(8, 24), nvme.compare(0, DATA)],
+    [nvme.write(0, DATA), nvme.write(0, DATA), nvme.read(0, 1), nvme.read(0, 128)],
+    [nvme.write(0, DATA, SLOW), nvme.read(0, 2, SLOW), *sharing.fused(0, DATA, DATA, SLOW)],
     [nvme.flush(), nvme.flush(0xFFFFFFFF), nvme.write_zeroes(1, 9)],
     [nvme.deallocate([(0, 1), (4, 8)]), sharing.copy(64, [(0, 2), (9, 1)])],
     sharing.fused(0, DATA, DATA),
@@ -81,15 +84,17 @@ def tcp_target() -> Seeds:
 
         greeting = nvme_pdu.icreq(hdgst, ddgst)
         start = step(0, greeting + capsules(nvme.connect(NQN))) + step(0, capsules(ENABLE))
-        start += step(1, greeting + capsules(nvme.connect(NQN, 1, cntlid=1)))
+        start += step(1, greeting + capsules(nvme.connect(NQN, 1, cntlid=1, flow_control=hdgst)))
         yield start + step(0, capsules(*ADMIN[0][:2], *ADMIN[-1]))
-        for commands in IO[:4]:
+        for commands in IO[:6]:
             whole = capsules(*commands)
             yield start + step(1, whole)
             yield start + step(1, whole[:100]) + step(1, whole[100:])
         start += step(1, encode(Type.COMMAND, nvme.write(0, 2 * DATA).encode(7, False)))
         yield start + step(0, capsules(nvme.abort(1, 7)))
-        for tag in range(2):
+        whole = encode(Type.H2C_DATA, TRANSFER.pack(7, 1, 0, 2 * BLOCK), 2 * DATA, flags=LAST_PDU)
+        yield start + step(1, whole)
+        for tag in (1, 2):
             first = encode(Type.H2C_DATA, TRANSFER.pack(7, tag, 0, BLOCK), DATA)
             last = encode(Type.H2C_DATA, TRANSFER.pack(7, tag, BLOCK, BLOCK), DATA, flags=LAST_PDU)
             yield start + step(1, first + last[:99]) + step(1, last[99:])

@@ -72,6 +72,9 @@ def scsi() -> Seeds:
 
 DESCRIPTORS, DRIVER_AREA, DEVICE_AREA, TABLE, HEADER, ANSWER, DATA = range(0x400, 0x2000, 0x400)
 NEXT, WRITABLE, INDIRECT, AVAILABLE = 1, 2, 4, 0x80
+PROTOCOL_FEATURES = 0xB02B  # those of both kinds of disk
+BLK, SCSI, SLOW_BLK = b"\0", b"\1", b"\2"
+INFLIGHT = 0x8000
 Buffers = list[tuple[int, int, int]]
 
 
@@ -83,13 +86,14 @@ def start_ring(index: int, packed: bool, has_extras: bool) -> bytes:
     features = vhost_user.F_VERSION_1 | vhost_user.F_PROTOCOL | vhost_user.F_INDIRECT
     features |= vhost_user.F_PACKED * packed
     features |= (vhost_user.F_EVENT_IDX | vhost_user.F_LOG_ALL) * has_extras
-    steps = tell(Message.SET_PROTOCOL_FEATURES, u64(0xB22B)) + tell(Message.SET_OWNER)
+    steps = tell(Message.SET_PROTOCOL_FEATURES, u64(PROTOCOL_FEATURES)) + tell(Message.SET_OWNER)
     steps += tell(Message.SET_MEM_TABLE, u64(1, 0, GUEST_BYTES, 0, 0), WITH_MEMORY)
     if has_extras:
         steps += tell(Message.SET_LOG_BASE, u64(64, 0x8000), WITH_FILE)
     steps += tell(Message.SET_FEATURES, u64(features))
     if has_extras:
-        steps += tell(Message.SET_INFLIGHT_FD, struct.pack("<QQHH4x", 0x4000, 0, 3, 8), WITH_FILE)
+        shape = struct.pack("<QQHH4x", 0x4000, INFLIGHT, 3, 8)
+        steps += tell(Message.SET_INFLIGHT_FD, shape, WITH_MEMORY)
     areas = u64(DESCRIPTORS, DEVICE_AREA, DRIVER_AREA, DEVICE_AREA)
     steps += tell(Message.SET_VRING_CALL, u64(index), WITH_EVENT)
     steps += tell(Message.SET_VRING_NUM, u32(index, 8))
@@ -115,6 +119,17 @@ def offer(buffers: Buffers, packed: bool, indirect: bool) -> bytes:
     return steps + store(DRIVER_AREA, struct.pack("<HHH", 0, not packed, 0)) + step(KICK)
 
 
+def left_in_flight(buffers: Buffers, packed: bool) -> bytes:
+    """A ring that starts on the records of a back end that died with one request."""
+    table = chain(buffers, packed)
+    records = struct.pack("<8xHHHHB47x", 0x5001, 8, 0x8000 * packed, 0xFFFF, packed)
+    for number in range(len(buffers)):
+        descriptor = table[16 * number : 16 * number + 16]
+        records += struct.pack("<QHH4x", not number, number + 1, len(buffers)) + descriptor
+    steps = store(DESCRIPTORS, table) + store(INFLIGHT, records)
+    return steps + start_ring(0, packed, True) + step(KICK)
+
+
 def vhost() -> Seeds:
     reads, writes, answer = (DATA, BLOCK, WRITABLE), (DATA, BLOCK, 0), (ANSWER, 108, WRITABLE)
     status, lun = (ANSWER, 1, WRITABLE), bytes([1, 0, 0x40, 0, 0, 0, 0, 0])
@@ -137,10 +152,13 @@ def vhost() -> Seeds:
         buffers = [(HEADER, len(header), 0)] * bool(header) + rest
         steps = start_ring(ring, packed, extras) + store(HEADER, header)
         steps += offer(buffers, packed, extras) + tell(Message.GET_VRING_BASE, u32(ring, 0))
-        yield bytes([is_scsi]) + steps
+        yield from (disk + steps for disk in ([SCSI] if is_scsi else [BLK, SLOW_BLK]))
+    for packed in (False, True):
+        yield BLK + left_in_flight([(HEADER, 16, 0), reads, status], packed)
     region = u64(0, 1 << 20, GUEST_BYTES, 1 << 20, 0)
     for message in (
         *(tell(request) for request in (1, 4, 15, 17, 34)),
+        tell(Message.SET_PROTOCOL_FEATURES, u64(PROTOCOL_FEATURES | 0x200)),
         tell(Message.GET_CONFIG, u32(0, 60, 0) + bytes(60)),
         tell(Message.SET_CONFIG, u32(32, 1, 0) + b"\0"),
         tell(Message.GET_INFLIGHT_FD, struct.pack("<QQHH4x", 0, 0, 1, 8)),
@@ -148,8 +166,8 @@ def vhost() -> Seeds:
         tell(Message.SET_BACKEND_REQ_FD, b"", WITH_EVENT),
         tell(Message.ADD_MEM_REG, region, WITH_FILE) + tell(Message.REM_MEM_REG, region),
     ):
-        yield b"\0" + start_ring(0, False, False) + message
-        yield b"\1" + message
+        yield BLK + start_ring(0, False, False) + message
+        yield SCSI + message
 
 
 # vfio-user

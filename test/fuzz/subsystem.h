@@ -12,7 +12,7 @@ static inline void subsystem_prepare(const char *trtype)
 
 	rig_start();
 	fuzz_create_disk("disk");
-	fuzz_create_disk("second");
+	fuzz_create_slow_disk("second");
 	REQUIRE(asprintf(&path, "%s/key", fuzz_folder()) > 0);
 	fuzz_write_file(path, FUZZ_SECRET, strlen(FUZZ_SECRET));
 	rig_call("keyring_file_add_key", "{'name':'key','path':'%s'}", path);
@@ -26,9 +26,9 @@ static inline void subsystem_create(const char *address)
 	rig_call("nvmf_create_subsystem", "{'nqn':'" FUZZ_NQN "','ana_reporting':true}");
 	rig_call("nvmf_subsystem_add_host",
 		 "{'nqn':'" FUZZ_NQN "','host':'" KEYED_HOST "','dhchap_key':'key'}");
-	rig_call("nvmf_subsystem_add_host",
-		 "{'nqn':'" FUZZ_NQN "','host':'" PLAIN_HOST "'}");
-	rig_call("nvmf_subsystem_add_ns", "{'nqn':'" FUZZ_NQN "','namespace':{'bdev_name':'disk'}}");
+	rig_call("nvmf_subsystem_add_host", "{'nqn':'" FUZZ_NQN "','host':'" PLAIN_HOST "'}");
+	rig_call("nvmf_subsystem_add_ns",
+		 "{'nqn':'" FUZZ_NQN "','namespace':{'bdev_name':'disk'}}");
 	rig_call("nvmf_subsystem_add_ns",
 		 "{'nqn':'" FUZZ_NQN "','namespace':{'bdev_name':'second'}}");
 	rig_call("nvmf_subsystem_add_listener", "{'nqn':'" FUZZ_NQN "','listen_address':{%s}}",

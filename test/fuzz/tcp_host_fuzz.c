@@ -1,4 +1,4 @@
-/* uses: nvme module/nvmf/tcp module/bdev/malloc */
+/* uses: nvme module/nvmf/tcp module/bdev/malloc module/bdev/delay */
 /*
  * The NVMe/TCP initiator. It attaches to our own target, on loopback, and sends some commands. The
  * input then arrives ahead of the true answers, and each command must still end once.
@@ -80,7 +80,8 @@ void fuzz_start(void)
 	subsystem_prepare("TCP");
 	snprintf(text, sizeof(text), "'trtype':'TCP','traddr':'127.0.0.1','trsvcid':'%u'", port);
 	subsystem_create(text);
-	snprintf(text, sizeof(text), "trtype:TCP traddr:127.0.0.1 trsvcid:%u subnqn:" FUZZ_NQN, port);
+	snprintf(text, sizeof(text), "trtype:TCP traddr:127.0.0.1 trsvcid:%u subnqn:" FUZZ_NQN,
+		 port);
 	REQUIRE(!plx_nvme_trid_parse(&trid, NULL, text, NULL));
 }
 

@@ -1,4 +1,4 @@
-/* uses: module/nvmf/tcp module/bdev/malloc */
+/* uses: module/nvmf/tcp module/bdev/malloc module/bdev/delay */
 /* The NVMe/TCP target. A step is a connection and the bytes of one receive. */
 #include "../../lib/nvmf/target.h"
 #include "../../module/nvmf/tcp/tcp.h"

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 enum { IS_RAW = 1, THEN_UPDATES_KEY = 2, THEN_SENDS = 4, IS_CUT = 8 };
-enum { HEADER_BYTES = 5, TAG_BYTES = 16, NONCE_BYTES = 12, MAX_STEPS = 32 };
+enum { HEADER_BYTES = 5, TAG_BYTES = 16, NONCE_BYTES = 12, MAX_STEPS = 32, KEY_LIFE_BYTES = 4096 };
 
 struct peer {
 	uint8_t secret[TLS_SHA256_BYTES], sequence;
@@ -63,7 +63,8 @@ static void deliver(struct plx_tls *tls, const int fds[2], const uint8_t *data, 
 static void run_here(void *input)
 {
 	struct peer peer = { { 1 } };
-	struct plx_tls *tls = tls_records_create(peer.secret, peer.secret, sizeof(peer.secret));
+	struct plx_tls *tls =
+		tls_records_create(peer.secret, peer.secret, sizeof(peer.secret), KEY_LIFE_BYTES);
 	struct input body;
 	uint8_t kind;
 	int fds[2];

@@ -1,4 +1,4 @@
-/* uses: module/nvmf/vfio_user module/bdev/malloc */
+/* uses: module/nvmf/vfio_user module/bdev/malloc module/bdev/delay */
 /* vfio-user messages, and the NVMe registers, rings, PRPs and SGLs that they reach. */
 #include "monitor.h"
 #include "subsystem.h"

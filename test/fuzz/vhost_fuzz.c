@@ -1,4 +1,4 @@
-/* uses: module/vhost/blk module/vhost/scsi module/bdev/malloc */
+/* uses: module/vhost/blk module/vhost/scsi module/bdev/malloc module/bdev/delay */
 /* vhost-user messages, and the split and packed rings that they set up, for both kinds of disk. */
 #include "../../lib/vhost/protocol.h"
 #include "monitor.h"
@@ -14,7 +14,9 @@ void fuzz_start(void)
 	rig_start();
 	fuzz_create_disk("disk");
 	fuzz_create_disk("second");
+	fuzz_create_slow_disk("slow");
 	rig_call("vhost_create_blk_controller", "{'ctrlr':'blk','dev_name':'disk'}");
+	rig_call("vhost_create_blk_controller", "{'ctrlr':'slow','dev_name':'slow'}");
 	rig_call("vhost_create_scsi_controller", "{'ctrlr':'scsi'}");
 	rig_call("vhost_scsi_controller_add_target",
 		 "{'ctrlr':'scsi','scsi_target_num':0,'bdev_name':'second'}");
@@ -31,7 +33,8 @@ void fuzz_run(struct input input)
 						  { &question, sizeof(question) },
 						  { &answer, sizeof(answer) } };
 
-	const char *name = input_number(&input, 1) & 1 ? "scsi" : "blk";
+	static const char *const names[] = { "blk", "scsi", "slow" };
+	const char *name = names[input_number(&input, 1) % PLX_COUNT_OF(names)];
 
 	monitor_run(&protocol, name, input);
 	AWAIT(!rig_buffer_bytes());

@@ -64,7 +64,7 @@ scripts/pkgdep.sh --fuzz --without-fio
 say "building in $build"
 programs=("${targets[@]/#/$build/test/fuzz/}")
 make -s -j "${JOBS:-$(nproc)}" BUILD="$build" "${programs[@]/%/_fuzz}" >/dev/null
-PYTHONPATH=test python3 -B test/fuzz/seeds.py "$build/seeds"
+PYTHONPATH="test" python3 -B test/fuzz/seeds.py "$build/seeds"
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

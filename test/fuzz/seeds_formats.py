@@ -55,7 +55,9 @@ def state() -> Seeds:
     config = json.loads((ROOT / "examples/nvmf_tcp.json").read_text())
     pending = [{"method": "bdev_null_delete", "params": {"name": "a"}, "seed": UUID}]
     yield json.dumps(config).encode()
-    yield json.dumps({"pollux_format": 1, "subsystems": [], "pending": pending, "replays": 1}).encode()
+    yield json.dumps(
+        {"pollux_format": 1, "subsystems": [], "pending": pending, "replays": 1}
+    ).encode()
 
 
 def reservation_files() -> Seeds:

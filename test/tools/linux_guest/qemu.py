@@ -41,7 +41,10 @@ def command(options: Namespace, kernel: Kernel, folder: Path) -> list[str]:
         machine += ",kernel-irqchip=split"
         append += " intel_iommu=on"
         argv += ["-device", "intel-iommu,intremap=on,caching-mode=on,aw-bits=48"]
-    argv += ["-accel", options.accel, "-machine", machine, "-cpu", "max"]
+    # Emulating less is faster, and shows that Pollux runs on an x86-64-v2 CPU.
+    cpu = "Westmere" if options.accel == "tcg" else "max"
+    append += " nokaslr init_on_alloc=0 cryptomgr.notests audit=0 nowatchdog"
+    argv += ["-accel", options.accel, "-machine", machine, "-cpu", cpu]
     argv += ["-smp", str(options.cpus), "-m", f"{options.memory}M"]
     argv += ["-kernel", str(kernel.image), "-initrd", f"{folder}/initramfs"]
     argv += ["-append", f"{append} {options.append}", "-serial", f"file:{options.console}"]

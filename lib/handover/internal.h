@@ -27,6 +27,11 @@ void handover_resume(void);
 void handover_leave(void);
 void handover_finish(void);
 
+/* ---- owner.c ---- */
+
+/* In the new daemon. Root becomes, for good, the user whose socket `fd` is connected to. */
+int handover_adopt_owner(int fd, struct plx_error *error);
+
 /* ---- channel.c ---- */
 
 /* These numbers are in the format. The old daemon's rounds are in order, from MESSAGE_PLAN. */

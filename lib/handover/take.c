@@ -63,7 +63,7 @@ static int connect_to(struct channel *channel, const char *path, struct plx_erro
 				"No daemon is running at %s. Give its -r, or start without "
 				"--takeover.",
 				path);
-	return channel->fd < 0 ? channel->fd : 0;
+	return channel->fd < 0 ? channel->fd : handover_adopt_owner(channel->fd, error);
 }
 
 static int send_hello(struct channel *channel, const struct plx_handover_limits *limits,

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -253,3 +254,26 @@ def test_another_user_may_not_take_over(nvmf_tgt):
     nvmf_tgt.env["XDG_RUNTIME_DIR"] = "/tmp"
     said = nvmf_tgt.refused_takeover(argv=[*nobody, *nvmf_tgt.argv])
     assert "Only user 0 or root may take over, not user 65534." in said
+
+
+def test_root_becomes_the_user_whose_daemon_it_takes_over(build):
+    if os.geteuid():
+        unavailable("root, to act as another user")
+    # With the right to read the program, wherever it was built.
+    user = ["setpriv", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    user += ["--regid=65533", "--groups=65532", "--pdeathsig=KILL"]
+    with Daemon(build / "bin/nvmf_tgt", env={"XDG_RUNTIME_DIR": "/tmp"}) as daemon:
+        as_root = list(daemon.argv)
+        daemon.dir.chmod(0o777)
+        daemon.argv = [*user, "--reuid=65534", *as_root]
+        daemon.start()
+        daemon.socket_path.chmod(0o666)
+        said = daemon.refused_takeover(argv=[*user, "--reuid=65531", *as_root])
+        assert "(takeover): Only user 65534 or root may take over, not user 65531." in said
+        daemon.take_over(argv=as_root)
+        for thread in Path(f"/proc/{daemon.pid}/task").iterdir():
+            status = " ".join((thread / "status").read_text().split())
+            assert f"Uid:{' 65534' * 4} Gid:{' 65533' * 4} " in status
+            assert "Groups: 65532 " in status
+            assert f"CapPrm: {0:016}" in status
+        daemon.take_over()

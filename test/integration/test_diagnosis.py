@@ -249,7 +249,7 @@ def test_top_runs_live_in_a_terminal(target):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 30, 120, 0, 0))
     argv = [*DIE_WITH_PARENT, *RPC_PY, "-s", target.daemon.socket_path, "top", "-d", "0.05"]
-    env = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8"}
+    env = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8", "COLUMNS": "120", "LINES": "30"}
     seen = bytearray()
 
     def shows(text):

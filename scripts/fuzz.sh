@@ -11,6 +11,7 @@ declare -A aims=(
 	[gpt]='module/bdev/gpt/'
 	[handover]='lib/handover/(image|record)'
 	[ini]='lib/rpc/ini'
+	[initiator]='lib/nvme/(discovery|fabrics|ns|start)\.'
 	[names]='lib/nvme/trid|lib/auth/(psk|secret)'
 	[nvme_commands]='lib/nvmf/(auth|commands|connect|copy|discovery|features|fused|identify|io|log|registers|request|reservation|reservation_rules)\.'
 	[pdu]='lib/pdu/parse'

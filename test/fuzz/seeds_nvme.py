@@ -120,6 +120,14 @@ def tcp_host() -> Seeds:
                 yield bytes([mode]) + step(1, answer[:40]) + step(0, answer[40:])
 
 
+def initiator() -> Seeds:
+    # Where Identify's structures have their limits, sizes and formats.
+    offsets = (0, 4, 8, 24, 26, 46, 64, 77, 111, 130, 514, 516, 520, 532, 1792, 0xFFFF)
+    for mode, answer, offset in itertools.product((0, 1), range(16), offsets):
+        if not mode or offset in (0, 8, 0xFFFF):
+            yield bytes([mode]) + step(answer, struct.pack("<HB", offset, 1))
+
+
 def pdu() -> Seeds:
     for (mode, (hdgst, ddgst)), alignment in itertools.product(enumerate(DIGESTS), (4, 64)):
         encode = partial(nvme_pdu.encode, hdgst=hdgst, ddgst=ddgst, alignment=alignment)
@@ -148,6 +156,7 @@ TARGETS: Targets = {
     "nvme_commands": nvme_commands,
     "tcp_target": tcp_target,
     "tcp_host": tcp_host,
+    "initiator": initiator,
     "pdu": pdu,
     "dhchap": chap,
     "tls_record": tls_record,

@@ -4,10 +4,7 @@
  * input then arrives ahead of the true answers, and each command must still end once.
  */
 #include "../../lib/nvme/tcp.h"
-#include "subsystem.h"
-
-#include <netinet/in.h>
-#include <unistd.h>
+#include "loopback.h"
 
 /* The last is too large to go in its capsule. */
 static const struct {
@@ -60,29 +57,9 @@ static void run_here(void *input)
 		plx_pdu_stream_fail(stream, PLX_TCP_INVALID_HEADER_FIELD, 0, "the input has ended");
 }
 
-static unsigned free_port(void)
-{
-	struct sockaddr_in address = { AF_INET, 0, { htonl(INADDR_LOOPBACK) } };
-	socklen_t bytes = sizeof(address);
-	int fd = socket(AF_INET, SOCK_STREAM, 0);
-
-	REQUIRE(!bind(fd, (struct sockaddr *)&address, bytes) &&
-		!getsockname(fd, (struct sockaddr *)&address, &bytes));
-	close(fd);
-	return ntohs(address.sin_port);
-}
-
 void fuzz_start(void)
 {
-	unsigned port = free_port();
-	char text[128];
-
-	subsystem_prepare("TCP");
-	snprintf(text, sizeof(text), "'trtype':'TCP','traddr':'127.0.0.1','trsvcid':'%u'", port);
-	subsystem_create(text);
-	snprintf(text, sizeof(text), "trtype:TCP traddr:127.0.0.1 trsvcid:%u subnqn:" FUZZ_NQN,
-		 port);
-	REQUIRE(!plx_nvme_trid_parse(&trid, NULL, text, NULL));
+	loopback_serve("TCP", &trid);
 }
 
 void fuzz_run(struct input input)

@@ -83,8 +83,10 @@ def test_a_new_daemon_that_hangs_is_given_up_and_never_serves(clients, step, lim
         successor = daemon.start_successor(limit, "0.4", stop_at=step)
         wait_for(lambda: "this daemon carries on" in daemon.log[logged:])
         clients.check(load)
-        wait_for(lambda: successor.send_signal(signal.SIGCONT) or successor.poll() is not None)
-        assert successor.returncode == 1
+        # Only one SIGCONT: another could cancel the stop that LeakSanitizer uses at exit.
+        os.waitid(os.P_PID, successor.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        successor.send_signal(signal.SIGCONT)
+        assert successor.wait(60) == 1
         clients.check(load)
 
 

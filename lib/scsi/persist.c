@@ -45,14 +45,14 @@ static bool decode(json_t *root, struct scsi_reservations *state)
 {
 	const char *holder, *initiator, *key;
 	json_t *list;
-	int type;
+	json_int_t type;
 
-	if (json_unpack(root, "{s:i, s:s, s:o}", "type", &type, "holder", &holder, "registrants",
+	if (json_unpack(root, "{s:I, s:s, s:o}", "type", &type, "holder", &holder, "registrants",
 			&list) ||
 	    !parse_hex(holder, &state->holder) || !json_is_array(list) ||
 	    json_array_size(list) > SCSI_MAX_REGISTRANTS)
 		return false;
-	state->type = type;
+	state->type = plx_min(type, UINT8_MAX);
 	state->registrant_count = json_array_size(list);
 	state->is_kept = state->registrant_count;
 	for (unsigned i = 0; i < state->registrant_count; i++) {

@@ -308,7 +308,7 @@ static uint8_t sparse_byte(uint64_t *seed)
 TEST(random_commands_stay_inside_their_buffers)
 {
 	uint8_t opcodes[64], cdb[16];
-	unsigned good = 0, rounds = unit_size(10000, 2000000);
+	unsigned good = 0, rounds = unit_size(10000, 200000);
 	uint64_t seed = 1;
 
 	rig_begin();

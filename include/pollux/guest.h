@@ -116,8 +116,17 @@ void plx_guest_log_mark_host(const struct plx_guest_log *log, const struct plx_g
 
 /* ---- Interrupts ---- */
 
-/* Not write(), which as a cancellation point takes two locked instructions. */
+/*
+ * Not write(), which as a cancellation point takes two locked instructions; and in line, since the
+ * CPU mispredicts each return that follows a system call.
+ */
 static inline void plx_guest_interrupt(int event_fd)
 {
-	syscall(SYS_write, event_fd, &(uint64_t){ 1 }, sizeof(uint64_t));
+	static const uint64_t one = 1;
+	long number = SYS_write;
+
+	__asm__ volatile("syscall"
+			 : "+a"(number)
+			 : "D"((long)event_fd), "S"(&one), "d"(sizeof(one))
+			 : "rcx", "r11", "memory");
 }

@@ -95,13 +95,16 @@ static void flush_completions(struct plx_flush *flush)
 	/* Zeroes may have stood in for these requests' data, so none is reported as done. */
 	if (plx_unlikely(*queue->has_lost_memory)) {
 		vhost_queue_stop_taking(queue);
-	} else {
-		if (plx_unlikely(queue->settings.log.bits))
-			log_buffers(queue);
-		queue->layout->publish(queue);
-		vhost_interrupt_consider(queue, queue->public.completed_count);
+		recycle(queue);
+		return;
 	}
+	unsigned count = queue->public.completed_count;
+
+	if (plx_unlikely(queue->settings.log.bits))
+		log_buffers(queue);
+	queue->layout->publish(queue);
 	recycle(queue);
+	vhost_interrupt_consider(queue, count);
 }
 
 static size_t request_stride(const struct plx_vhost_type *type)

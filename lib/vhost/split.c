@@ -84,6 +84,19 @@ static void read_heads(const struct vhost_queue *queue, uint16_t *heads, unsigne
 	}
 }
 
+/*
+ * A lone request has no others to overlap its cache misses with. But drivers use what they freed
+ * last, so its header is likely to be where the previous one's was.
+ */
+static void prefetch_for_lone_request(const struct vhost_queue *queue)
+{
+	const struct plx_vhost_request *previous = vhost_queue_spare(queue);
+	struct vring_used *used = used_of(queue);
+
+	__builtin_prefetch(previous->small_vector[0].iov_base);
+	vhost_prefetch_for_write(&used->ring[queue->next_used & (queue->size - 1U)]);
+}
+
 static unsigned fetch(struct vhost_queue *queue, struct plx_vhost_request **batch, unsigned limit)
 {
 	/* Pairs with the driver's barrier between its descriptors and its index. */
@@ -97,6 +110,8 @@ static unsigned fetch(struct vhost_queue *queue, struct plx_vhost_request **batc
 	if (plx_unlikely(offered > queue->size))
 		return vhost_queue_break(queue, "the driver offers more than the ring holds");
 	read_heads(queue, heads, count);
+	if (count == 1)
+		prefetch_for_lone_request(queue);
 	for (unsigned i = 0; i < count; i++) {
 		struct plx_vhost_request *request = vhost_queue_spare(queue);
 

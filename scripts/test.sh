@@ -14,7 +14,8 @@ usage() {
 		  examples     the programs and the configuration in examples/
 		  guest        Linux's drivers and tools against Pollux, under QEMU
 		  package      make install, and the Debian package
-		  sanitize     the first three again under ASan and UBSan; with --full, the guests too
+		  sanitize     the first three again under ASan and UBSan, always at their small size;
+		               with --full, the guests too
 
 		  --full       the long tests too, and every test at its full size
 		  -j JOBS      how many test files run at once (one a core, up to 4)
@@ -47,7 +48,7 @@ reports=$build/reports
 pytest_options=(-q --numprocesses=$((jobs > 1 ? jobs : 0)) --dist=loadfile --no-loadscope-reorder
 	-o faulthandler_exit_on_timeout=true)
 if [[ $full ]]; then
-	pytest_options+=(--full -o faulthandler_timeout=7200)
+	pytest_options+=(-o faulthandler_timeout=7200)
 else
 	pytest_options+=(-o faulthandler_timeout=600)
 fi
@@ -63,7 +64,7 @@ for suite in guest package integration unit examples; do
 	[[ ${wanted[sanitize]:-} ]] && sanitized_suites+=("test/$suite")
 done
 
-# run_pass NAME FOLDER SUITE...
+# run_pass NAME FOLDER ARGUMENT...
 run_pass() {
 	say "testing $2: ${*:3}"
 	"$venv/bin/pytest" --build="$2" --junit-xml="$reports/$1.xml" "${pytest_options[@]}" "${@:3}" ||
@@ -101,7 +102,7 @@ fi
 
 status=0
 rm -rf "$reports"
-((${#plain_suites[@]})) && run_pass plain "$build" "${plain_suites[@]}"
+((${#plain_suites[@]})) && run_pass plain "$build" ${full:+--full} "${plain_suites[@]}"
 ((${#sanitized_suites[@]})) && run_pass sanitize "$build/sanitize" "${sanitized_suites[@]}"
 say "finished in $SECONDS s"
 print_totals

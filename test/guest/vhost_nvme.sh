@@ -96,6 +96,7 @@ record log_before_takeover driver_log
 record takeover under_load host take_over
 record log_after_takeover driver_log
 record reset under_load reset_both_ways
+record log_before_pin dmesg
 record pin pin
 record log dmesg
 verify --name=killed --filename="$(found ram 1)" --bsrange=4k-4k --loops=1000 &

@@ -5,6 +5,7 @@ import os
 import random
 import select
 import struct
+import time
 
 import pytest
 
@@ -493,3 +494,19 @@ def test_the_pin_is_a_level_that_masks_itself(target, host, by_eventfd):
     assert not is_asserted()
     unmask()
     assert take_events(fd) == 0
+
+
+def test_the_pin_stays_low_for_completions_that_were_read_already(target, host):
+    queue = host.io_queue(cq=host.completion_queue(vector=0))
+    host.admin.check(nvme.set_feature(COALESCING, 255 << 8 | 7))
+    fd = host.listen(vfio.INTX)
+
+    def late_interrupts():
+        host.set_irqs(vfio.INTX, vfio.DATA_NONE | vfio.UNMASK)
+        post_unreaped(queue)
+        queue.cq.reap()
+        time.sleep(0.1)  # past the time limit of 25.5 ms
+        return settled_events(target, fd)
+
+    # On a slow machine the time limit may pass before the completion is read.
+    wait_for(lambda: late_interrupts() == 0, "no interrupt")

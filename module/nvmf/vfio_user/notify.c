@@ -21,6 +21,9 @@ void vfio_notify_now(struct vfio_cq *cq)
 	cq->head_at_interrupt = head;
 	cq->awaits_answer = cq->route.is_adaptive && head != cq->tail;
 	if (cq->route.is_pin) {
+		/* A driver that finds nothing to read does nothing that would lower the pin. */
+		if (head == cq->tail)
+			return;
 		/* The client must see the guest touch the device, to know when to unmask. */
 		if (cq->head.event)
 			*cq->head.event = head;

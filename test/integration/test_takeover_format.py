@@ -9,6 +9,7 @@ in for that daemon, with descriptors of its own. After raising the format, add a
 import contextlib
 import mmap
 import os
+import re
 import socket
 import struct
 
@@ -68,6 +69,8 @@ class Predecessor:
         self.stack, self.daemon = stack, daemon
         # A socket's inode is the one thing that cannot be made again.
         lines = [edit(line) for line in path.read_text().splitlines() if '["inode"' not in line]
+        # The rate limit's clock is from another boot, whose times may lie far ahead of this one's.
+        lines = [re.sub(r'(?<="rw_ios_per_sec", "number", )\d+', "1", line) for line in lines]
         self.rounds = dict(handover.from_lines(lines))
         self.version = int(path.stem.split("-")[1])
         self.verdict, self.ram = self.memory(4), self.memory(DISK_BYTES)

@@ -122,7 +122,7 @@ def boot(tmp_path_factory, build, sanitized):
     return run
 
 
-@pytest.fixture(params=["vfio-pci", "uio_pci_generic"])
+@pytest.fixture(params=["vfio-pci", pytest.param("uio_pci_generic", marks=pytest.mark.full)])
 def machine(request, boot):
     return boot(request.param)
 
@@ -142,6 +142,7 @@ def test_a_flush_reaches_the_drive(machine):
     assert opcodes == [WRITE, WRITE, FLUSH]
 
 
+@pytest.mark.full
 def test_fua_reaches_the_drive(boot):
     """QEMU does not trace the bit. Without an IOMMU, the host can read the ring itself."""
     entries = struct.iter_unpack("<B39xQI12x", boot("uio_pci_generic").ring)

@@ -128,6 +128,7 @@ def test_a_host_and_a_vm_notice_neither_takeovers_nor_failed_ones(start_daemon, 
     assert daemon.log.count("serves, after a pause") == TAKEOVERS
 
 
+@pytest.mark.full
 def test_a_pcie_drive_is_attached_again_while_its_io_waits(guest):
     image = guest.folder / "drive"
     image.touch()

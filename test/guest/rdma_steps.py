@@ -163,7 +163,10 @@ def use_fio_plugin() -> None:
     engine = (f"--ioengine={BUILD}/fio/spdk_bdev", f"--spdk_json_conf={config}", "--spdk_mem=64")
     job = ("--name=job", "--filename=Nvme0n1", "--rw=randwrite", "--bsrange=4k-64k", "--size=1m")
     checks = ("--iodepth=8", "--verify=crc32c", "--verify_state_save=0")
-    report = json.loads(run("fio", "--output-format=json", "--thread", *engine, *job, *checks))
+    # A sanitizer's library has to be the first that the process loads.
+    asan = [word for word in run("ldd", f"{BUILD}/fio/spdk_bdev").split() if "/libasan" in word]
+    fio = ("env", f"LD_PRELOAD={' '.join(asan)}", "ASAN_OPTIONS=detect_leaks=0", "fio")
+    report = json.loads(run(*fio, "--output-format=json", "--thread", *engine, *job, *checks))
     assert report["jobs"][0]["read"]["io_bytes"] == report["jobs"][0]["write"]["io_bytes"] > 0
     passed("the fio plugin")
 

@@ -38,7 +38,8 @@ static struct plx_rdma_device *find_device(const struct ibv_context *verbs)
 
 /*
  * librdmacm closes a removed device only when it next finds another, which may be never. Its
- * descriptors stay its own, so they are replaced with ones on which every command fails.
+ * descriptors stay its own, so they are replaced with ones on which every command fails. It
+ * then cannot free its own protection domain, which costs a few bytes for each removal.
  */
 static void let_go(const struct ibv_context *verbs)
 {

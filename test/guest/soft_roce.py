@@ -115,7 +115,8 @@ class LinuxHost:
 
 @contextlib.contextmanager
 def started_target(*flags: str) -> Iterator[Daemon]:
-    with Daemon(BUILD / "bin/nvmf_tgt", "-s", "96", *flags) as daemon:
+    env = {"LSAN_OPTIONS": f"suppressions={Path(__file__).with_name('soft_roce.lsan')}"}
+    with Daemon(BUILD / "bin/nvmf_tgt", "-s", "96", *flags, env=env) as daemon:
         try:
             yield daemon.start()
         finally:

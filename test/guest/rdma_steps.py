@@ -34,6 +34,7 @@ from soft_roce import (
 from harness import Daemon, wait_for
 from harness import nvme_command as nvme
 from harness.initiator import RECONNECTS, Initiator
+from harness.util import plugin_env
 
 NQN = "nqn.2016-06.io.spdk"
 SHARED, UNSHARED, LINUX = f"{NQN}:shared", f"{NQN}:unshared", f"{NQN}:linux"
@@ -160,12 +161,11 @@ def use_fio_plugin() -> None:
     calls = [{"method": "bdev_nvme_attach_controller", "params": attach}]
     config = Path("/tmp/fio.json")
     config.write_text(json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]}))
-    engine = (f"--ioengine={BUILD}/fio/spdk_bdev", f"--spdk_json_conf={config}", "--spdk_mem=64")
+    plugin = BUILD / "fio/spdk_bdev"
+    engine = (f"--ioengine={plugin}", f"--spdk_json_conf={config}", "--spdk_mem=64")
     job = ("--name=job", "--filename=Nvme0n1", "--rw=randwrite", "--bsrange=4k-64k", "--size=1m")
     checks = ("--iodepth=8", "--verify=crc32c", "--verify_state_save=0")
-    # A sanitizer's library has to be the first that the process loads.
-    asan = [word for word in run("ldd", f"{BUILD}/fio/spdk_bdev").split() if "/libasan" in word]
-    fio = ("env", f"LD_PRELOAD={' '.join(asan)}", "ASAN_OPTIONS=detect_leaks=0", "fio")
+    fio = ("env", *(f"{name}={value}" for name, value in plugin_env(plugin).items()), "fio")
     report = json.loads(run(*fio, "--output-format=json", "--thread", *engine, *job, *checks))
     assert report["jobs"][0]["read"]["io_bytes"] == report["jobs"][0]["write"]["io_bytes"] > 0
     passed("the fio plugin")

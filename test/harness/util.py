@@ -1,7 +1,8 @@
-"""Small helpers: waiting, ports, and ending children with their parent."""
+"""Small helpers: waiting, ports, sanitizers, and ending children with their parent."""
 
 import os
 import socket
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -40,6 +41,14 @@ def free_port() -> int:
         with socket.create_connection(("127.0.0.1", port)):
             listener.accept()[0].close()
     return port
+
+
+def plugin_env(plugin: Path) -> dict[str, str]:
+    """What a program without a sanitizer needs, to load a plugin that may have one."""
+    needed = subprocess.check_output(["ldd", plugin], text=True).split()
+    # A sanitizer's library has to be the first that the process loads.
+    first = [word for word in needed if "/libasan" in word or "/libtsan" in word]
+    return {"LD_PRELOAD": " ".join(first), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def unavailable(what: str) -> NoReturn:

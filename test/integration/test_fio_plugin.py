@@ -8,26 +8,28 @@ import pytest
 
 from harness import RpcClient, unavailable, wait_for
 from harness.scripted_target import NQN, ScriptedTarget
-from harness.util import DIE_WITH_PARENT
+from harness.util import DIE_WITH_PARENT, plugin_env
 
 RAM_DISKS = "[Malloc]\nNumberOfLuns 3\nLunSizeInMB 2\n[Null]\nDev Null0 1 4096\n"
 VERIFY = "rw=randwrite\nbsrange=512-64k\niodepth=16\nverify=crc32c\nverify_state_save=0\n"
 
 
 class Fio:
-    def __init__(self, plugin, folder, preloaded):
-        self.plugin, self.folder, self.preloaded = plugin, folder, preloaded
+    def __init__(self, plugin, folder, env):
+        self.plugin, self.folder, self.env = plugin, folder, env
 
     def start(self, conf, jobs, option="spdk_conf", preload=False):
         (self.folder / "conf").write_text(conf)
         engine = "spdk_bdev" if preload else self.plugin
         shared = f"[global]\nioengine={engine}\n{option}=conf\nspdk_mem=128\nthread=1\n"
         (self.folder / "jobs").write_text(shared + jobs)
-        libraries = " ".join(map(str, self.preloaded + [self.plugin] * preload))
+        env = os.environ | self.env
+        if preload:
+            env["LD_PRELOAD"] += f" {self.plugin}"
         return subprocess.Popen(
             [*DIE_WITH_PARENT, "fio", "--output-format=json", "--output=output", "jobs"],
             cwd=self.folder,
-            env=os.environ | {"LD_PRELOAD": libraries, "ASAN_OPTIONS": "detect_leaks=0"},
+            env=env,
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -44,15 +46,14 @@ class Fio:
 
 
 @pytest.fixture
-def fio(build, tmp_path, sanitized):
+def fio(build, tmp_path):
     plugin = build / "fio/spdk_bdev"
     if not plugin.exists():
         pytest.skip("the plugin was not built")
-    # A sanitizer's library has to be the first that the process loads.
-    needed = subprocess.check_output(["ldd", plugin], text=True).split() if sanitized else []
-    if any("libtsan" in word for word in needed):
+    env = plugin_env(plugin)
+    if "libtsan" in env["LD_PRELOAD"]:
         unavailable("a fio that is built with ThreadSanitizer")
-    return Fio(plugin, tmp_path, [word for word in needed if "/libasan" in word])
+    return Fio(plugin, tmp_path, env)
 
 
 def test_jobs_side_by_side_and_one_after_another(fio):
